@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from callmesh.core.directory import SILENT_SECONDS, Directory
+from callmesh.core.state.directory import SILENT_SECONDS, Directory
 from callmesh.kafka.cluster import Cluster, Place, TopicInfo
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.reader import BEGINNING, Reader

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from callmesh.capability import Capability, as_capability
 from callmesh.core import outside
-from callmesh.core.directory import Directory
+from callmesh.core.state.directory import Directory
 from callmesh.errors import AnswerRefused, CallFailed
 from callmesh.kafka import provision
 from callmesh.kafka.clients import Clients

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn, Self
 
-from callmesh.core.directory import Directory
+from callmesh.core.state.directory import Directory
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka import provision
 from callmesh.kafka.clients import Clients

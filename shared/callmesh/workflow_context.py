@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
 from callmesh.capability import Capability, Offer, as_capability
 from callmesh.definitions import Topic
@@ -22,9 +22,7 @@ from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import Delayed
 from callmesh.protocol.value_types import ValueType, type_for
 from callmesh.protocol.values import check_id
-
-if TYPE_CHECKING:
-    from callmesh.core.execution import Execution
+from callmesh.running_workflow import RunningWorkflow
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -69,44 +67,44 @@ class CallOptions(TypedDict, total=False):
 class WorkflowContext:
     """One run. For waiting, use asyncio itself: `sleep`, `timeout`, `gather` and the rest."""
 
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
+    def __init__(self, instance: RunningWorkflow) -> None:
+        self._instance = instance
 
     @property
     def run_id(self) -> str:
-        return self._execution.request.call_id
+        return self._instance.request.call_id
 
     @property
     def memory(self) -> dict[str, Any]:
         """JSON data shared by the runs of one key. Changes are kept if this run completes."""
-        if self._execution.request.key is None:
+        if self._instance.request.key is None:
             raise RuntimeError("ctx.memory needs a keyed workflow: declare it with key=...")
-        return self._execution.memory
+        return self._instance.memory
 
     @property
     def usage(self) -> dict[str, float]:
         """The `tokens` and `usd` that this run's ended calls have reported."""
-        return dict(self._execution.usage)
+        return dict(self._instance.usage)
 
     @property
     def _replays_first_release(self) -> bool:
         """Whether release 0.1.0 first took this step, which a pattern must then take as it did."""
-        return self._execution.is_under_first_rules
+        return self._instance.is_under_first_rules
 
     @cached_property
     def random(self) -> random.Random:
-        return random.Random(self._execution.seed)
+        return random.Random(self._instance.seed)
 
     def uuid(self) -> uuid.UUID:
         return uuid.UUID(int=self.random.getrandbits(128), version=4)
 
     def now(self) -> datetime:
         """When the run was last woken. It never goes back."""
-        return datetime.fromtimestamp(self._execution.loop.time(), UTC)
+        return datetime.fromtimestamp(self._instance.now, UTC)
 
     def progress(self, text: str, *, data: Any = None) -> None:
         """Tells viewers what is happening, with any JSON data. A replay does not say it again."""
-        self._execution.note(text, data)
+        self._instance.note(text, data)
 
     def publish(self, topic: Topic, value: Any, *, key: str | None = None) -> None:
         """Writes JSON to one of the workflow's `publishes`, once, in this step's transaction.
@@ -115,7 +113,7 @@ class WorkflowContext:
         """
         if not isinstance(topic, Topic):
             raise TypeError(f"a topic must be such as Topic('notices'), not {topic!r}")
-        self._execution.publish(topic, value, None if key is None else check_id("a key", key))
+        self._instance.publish(topic, value, None if key is None else check_id("a key", key))
 
     @overload
     async def call(
@@ -168,7 +166,7 @@ class WorkflowContext:
         names = [as_capability(other).name for other in others]
         tell = None if on_delay is None else lambda entry: on_delay(_delay(entry))
         typed = as_capability(capability)
-        return await self._execution.call(typed, value, timeout, retry, names, tell)
+        return await self._instance.call(typed, value, timeout, retry, names, tell)
 
     @overload
     def start(
@@ -221,7 +219,7 @@ class WorkflowContext:
         if retry.on_exhausted == "hold":
             raise ValueError("a detached call cannot be held; its dead letter can be redriven")
         call_id = None if id is None else check_id("an id", id)
-        return self._execution.detach(capability, value, call_id, retry)
+        return self._instance.detach(capability, value, call_id, retry)
 
     @overload
     async def ask(
@@ -281,7 +279,7 @@ class WorkflowContext:
         check_timeout(timeout)
         wanted, queue = _checked_type(answer_type, "the answer"), check_name("queue", queue)
         try:
-            given = await self._execution.ask(str(question), wanted, queue, context, timeout)
+            given = await self._instance.ask(str(question), wanted, queue, context, timeout)
         except CallFailed as failure:
             if failure.kind != "timeout" or default is _NO_DEFAULT:
                 raise
@@ -293,14 +291,14 @@ class WorkflowContext:
 
         A cancellation is raised afterwards. Only `runs cancel --force` cuts it short.
         """
-        return cast(T, await self._execution.uninterrupted(work))
+        return cast(T, await self._instance.uninterrupted(work))
 
     def seal(self) -> None:
         """An operator's retry of this run will not go back before this point.
 
         Call it after undoing something, or a retry would take the undone work for done.
         """
-        self._execution.seal()
+        self._instance.seal()
 
     def budget(
         self,
@@ -323,18 +321,18 @@ class WorkflowContext:
         for name, amount in amounts.items():
             check_amount(name, amount)
         amounts.pop("seconds", None)
-        return self._execution.budget(amounts, seconds, share)
+        return self._instance.budget(amounts, seconds, share)
 
     def unbudgeted(self) -> AbstractContextManager[None]:
         """Frees the `with` block's calls from every budget. It is for what must be done."""
-        return self._execution.budget({}, None, None, lifts=True)
+        return self._instance.budget({}, None, None, lifts=True)
 
     async def catalog(self, *, allow: Sequence[str] = ("*",)) -> list[Offer]:
         """The registered capabilities that match any of the names or glob patterns, by name."""
         patterns = [allow] if isinstance(allow, str) else list(allow)
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"allow takes names or patterns such as 'crm.*', not {allow!r}")
-        return [Offer(**offer) for offer in await self._execution.catalog(patterns)]
+        return [Offer(**offer) for offer in await self._instance.catalog(patterns)]
 
     @overload
     async def receive(self, name: str, value_type: type[T]) -> T: ...
@@ -347,7 +345,7 @@ class WorkflowContext:
 
         A signal that does not fit the type is passed over, with a progress event that says why.
         """
-        return await self._execution.receive(name, _checked_type(value_type, "a signal"))
+        return await self._instance.receive(name, _checked_type(value_type, "a signal"))
 
 
 def check_timeout(timeout: float | None) -> None:

@@ -8,7 +8,7 @@ import signal
 import threading
 from pathlib import Path
 
-from callmesh.core.ledger import Ledger
+from callmesh.core.serving.request_log import RequestLog
 from callmesh.kafka.committer import Committer
 from callmesh.kafka.membership import Evicted
 from callmesh.kafka.worker import Worker
@@ -49,7 +49,7 @@ def _break_transaction() -> None:
 
 def _break_duplicate_check() -> None:
     """A request for finished work is taken for new work."""
-    repeat = Ledger.repeat
+    repeat = RequestLog.repeat
 
     def forget(self, key, row, arrival):
         if row.outcome is None:
@@ -57,7 +57,7 @@ def _break_duplicate_check() -> None:
         row.request = arrival.request
         return True
 
-    Ledger.repeat = forget
+    RequestLog.repeat = forget
 
 
 BREAKS = {

@@ -257,7 +257,7 @@ async def test_endless_recursion_stops_at_the_depth_limit():
 
 
 async def test_an_endless_loop_stops_at_the_journal_limit(monkeypatch):
-    monkeypatch.setattr("callmesh.core.journal.MAX_JOURNAL_ENTRIES", 100)
+    monkeypatch.setattr("callmesh.core.workflow.journal.MAX_JOURNAL_ENTRIES", 100)
 
     async def workflow(ctx, text):
         while text == "for ever":  # noqa: ASYNC110

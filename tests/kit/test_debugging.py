@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, create_model, m
 from typing_extensions import TypedDict
 
 from callmesh import CallFailed, Capability, Reserve, Retry, Service, TerminalError, Topic
-from callmesh.core.replay import check_open_runs
+from callmesh.core.workflow.replay import check_open_runs
 from callmesh.testing import Mesh, Stalled
 from kit.parts import calling, echo, flow, never, other, raising, serving
 

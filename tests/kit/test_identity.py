@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from callmesh import Capability, Service, Topic
-from callmesh.core.intake import ParsedId
+from callmesh.core.node.intake import ParsedId
 from callmesh.protocol.messages import Request, Source
 from callmesh.protocol.names import digest, partition_of
 from callmesh.protocol.records import Record

@@ -3,7 +3,7 @@
 import pytest
 
 from callmesh import Capability, Service
-from callmesh.core.announce import registrations, rivalries
+from callmesh.core.node.announce import registrations, rivalries
 from callmesh.testing import Mesh
 from kit.parts import calling, echo, flow, other, serving, slow
 

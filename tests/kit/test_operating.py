@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from callmesh import CallFailed, Capability, Service, TerminalError, Topic, Unavailable
-from callmesh.core.directory import Directory
+from callmesh.core.state.directory import Directory
 from callmesh.protocol.messages import RetryRun
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Pause

@@ -1,7 +1,7 @@
 """A message with nowhere to go becomes a failed call or a dead letter."""
 
 from callmesh import Retry, Topic
-from callmesh.core.directory import Directory
+from callmesh.core.state.directory import Directory
 from callmesh.testing import Mesh
 from callmesh.views.letters import open_letters
 from callmesh.views.redrive import Planner

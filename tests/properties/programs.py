@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from callmesh import CallFailed, Capability, Service
-from callmesh.core.replay import check_open_runs
+from callmesh.core.workflow.replay import check_open_runs
 
 step = Capability("step", str, str)
 program = Capability("program", list, str)

@@ -1,6 +1,6 @@
 """Looks inside the workers once all work has ended, for anything that they still hold."""
 
-from callmesh.core.table import apply_change
+from callmesh.core.state.table import apply_change
 from simulation.auditor import require
 
 
@@ -10,7 +10,7 @@ def check_idle(worker):
     held = {
         "load": sum(abs(partition.runs.load) for partition in core._partitions.values()),
         "runs": sum(len(partition.runs._open) for partition in core._partitions.values()),
-        "executions": len(core._executions._live),
+        "instances": len(core._instances._live),
         "bytes of jobs": scheduler._open_bytes,
         "jobs": sum(abs(agent.open_jobs) for agent in scheduler._agents.values()),
         "slots": sum(abs(agent.slots_used) for agent in scheduler._agents.values()),

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from callmesh.core import outside
-from callmesh.core.intake import run_id_of
+from callmesh.core.node.intake import run_id_of
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.messages import Answer, Cancel, PauseRun, Release, RetryRun
 from callmesh.protocol.names import partition_of

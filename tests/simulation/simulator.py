@@ -5,8 +5,8 @@ import traceback
 from collections import Counter
 from functools import cache
 
-from callmesh.core.announce import registrations
-from callmesh.core.directory import Directory
+from callmesh.core.node.announce import registrations
+from callmesh.core.state.directory import Directory
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import decode_row
 from callmesh.testing.log import MemoryLog

@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 
 from callmesh import Retry
-from callmesh.core.execution import Execution
-from callmesh.core.ledger import Ledger
+from callmesh.core.serving.request_log import RequestLog
+from callmesh.core.workflow.instance import Instance
 from callmesh.testing.node import Node
 from simulation import services
 from simulation.auditor import Auditor
@@ -19,7 +19,7 @@ from simulation.worker import Worker
 
 
 def forget_that_a_call_was_kept(monkeypatch):
-    monkeypatch.setattr(Execution, "_keep", lambda self, kept: self._kept[kept.digest].append(kept))
+    monkeypatch.setattr(Instance, "_keep", lambda self, kept: self._kept[kept.digest].append(kept))
 
 
 def give_no_last_chance(monkeypatch):
@@ -138,12 +138,12 @@ def break_the_transaction(monkeypatch):
 
 
 def break_the_duplicate_check(monkeypatch):
-    repeat = Ledger.repeat
+    repeat = RequestLog.repeat
 
     def forget(self, key, row, arrival):
         return row.outcome is not None or repeat(self, key, row, arrival)
 
-    monkeypatch.setattr(Ledger, "repeat", forget)
+    monkeypatch.setattr(RequestLog, "repeat", forget)
 
 
 @pytest.mark.parametrize(

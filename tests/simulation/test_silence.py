@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from callmesh.core.directory import HEARTBEAT_SECONDS, SILENT_SECONDS, Directory
-from callmesh.core.pulse import Pulse
+from callmesh.core.node.pulse import Pulse
+from callmesh.core.state.directory import HEARTBEAT_SECONDS, SILENT_SECONDS, Directory
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Heartbeat
 from callmesh.testing.log import MemoryLog

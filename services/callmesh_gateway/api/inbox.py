@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
-from callmesh.core.questions import why_closed
+from callmesh.core.serving.questions import why_closed
 from callmesh.errors import AnswerRefused
 from callmesh.protocol.rows import row_key
 from callmesh.views.questions import QuestionView, all_questions

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from callmesh.cli.output import counted, say
-from callmesh.core.intake import run_id_of
+from callmesh.core.node.intake import run_id_of
 from callmesh.errors import SetupError
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.reader import Reader, from_beginning

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import TypeVar
 
 from callmesh import CallFailed, Service, Topic, WorkflowContext
-from callmesh.core.intake import ParsedId
+from callmesh.core.node.intake import ParsedId
 from callmesh.patterns import Round, refine
 from callmesh_triage import capabilities as the
 from callmesh_triage import model_roles

@@ -13,7 +13,7 @@ from callmesh.errors import CallFailed
 if TYPE_CHECKING:
     from callmesh.adapters._discovery import Member
     from callmesh.adapters._remotes import Remote
-    from callmesh.core.directory import Directory
+    from callmesh.core.state.directory import Directory
     from callmesh.kafka.inspector import Inspector
 
 _DESCRIBE_SECONDS = 60
@@ -49,7 +49,7 @@ def add(
     and its skills NAME.SKILL. Adding a name again replaces it.
     """
     from callmesh.adapters._remotes import BRIDGE, Remote, describe_remote
-    from callmesh.core.announce import storable
+    from callmesh.core.node.announce import storable
     from callmesh.protocol.limits import MAX_EVENT_TEXT_BYTES
     from callmesh.protocol.names import check_name
     from callmesh.protocol.registry import Registration

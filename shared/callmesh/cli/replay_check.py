@@ -22,7 +22,7 @@ def replay_check(target: str, settings: "Settings", output: str) -> None:
     Lists the runs that it would park or misread, and exits with 1 if there are any.
     """
     options.fix_hash_seed()
-    from callmesh.core.replay import check_open_runs
+    from callmesh.core.workflow.replay import check_open_runs
     from callmesh.loading import load_service
 
     service, mesh = load_service(target), options.inspector(settings)

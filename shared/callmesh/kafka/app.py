@@ -5,11 +5,11 @@ from typing import Any, cast
 import faust
 from faust.app.base import BootStrategy
 
-from callmesh.core.directory import HEARTBEAT_SECONDS
+from callmesh.core.state.directory import HEARTBEAT_SECONDS
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.host import Fail, Host
 from callmesh.kafka.tables import StateTable, Store, Tables
-from callmesh.kafka.transport import Consumer, Poll
+from callmesh.kafka.transport import HostedApp, Poll
 from callmesh.monitoring.monitor import Monitor
 from callmesh.runtime.resources import Resources
 
@@ -21,7 +21,7 @@ class _Boot(BootStrategy):
     enable_sensors = False
 
 
-class WorkerApp(faust.App):
+class WorkerApp(HostedApp):
     BootStrategy = _Boot
 
     def __init__(
@@ -51,10 +51,6 @@ class WorkerApp(faust.App):
         self.agent(topics, name="inbox")(self._take_records)
         self.timer(TICK_SECONDS, traced=False, name="tick")(self._tick)
         self.timer(HEARTBEAT_SECONDS, traced=False, name="heartbeat")(self._beat)
-
-    @property
-    def group(self) -> Consumer:
-        return cast(Consumer, self.consumer)
 
     async def _take_records(self, stream: faust.StreamT[Any]) -> None:
         async for event in stream.events():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
-from callmesh.core.directory import Directory
+from callmesh.core.state.directory import Directory
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka import provision
 from callmesh.kafka.clients import BAD_PROPERTY, Clients

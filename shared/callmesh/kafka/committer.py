@@ -8,7 +8,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from callmesh.core.table import Changes
+from callmesh.core.state.table import Changes
 from callmesh.errors import SetupError
 from callmesh.kafka.clients import Clients, begin_transactions, produce
 from callmesh.kafka.cluster import Place

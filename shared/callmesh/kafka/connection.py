@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Mapping
 from functools import partial
 
-from callmesh.core.announce import registrations, rivalries
-from callmesh.core.directory import Directory
-from callmesh.core.pulse import Pulse
-from callmesh.core.world import Layout
+from callmesh.core.node.announce import registrations, rivalries
+from callmesh.core.node.pulse import Pulse
+from callmesh.core.state.directory import Directory
+from callmesh.core.state.world import Layout
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka import provision
 from callmesh.kafka.acls import own_needs

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NoReturn
 
-from callmesh.core.batch import BatchSize
-from callmesh.core.directory import Directory
-from callmesh.core.observations import Census, Counted, Notice, Observation
-from callmesh.core.table import PartitionedRows, Table
-from callmesh.core.worker import Core
+from callmesh.core.node.core import Core
+from callmesh.core.state.batch import BatchSize
+from callmesh.core.state.directory import Directory
+from callmesh.core.state.observations import Census, Counted, Notice, Observation
+from callmesh.core.state.table import PartitionedRows, Table
 from callmesh.errors import BrokerUnreachable
 from callmesh.kafka.cluster import Place
 from callmesh.kafka.committer import Batch

@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from callmesh.core.directory import Directory
-from callmesh.core.table import apply_change
+from callmesh.core.state.directory import Directory
+from callmesh.core.state.table import apply_change
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, Place
 from callmesh.kafka.destinations import partitions_of

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from callmesh.core.undelivered import Substitute, substitute_for
-from callmesh.core.world import Layout
+from callmesh.core.node.undelivered import Substitute, substitute_for
+from callmesh.core.state.world import Layout
 from callmesh.kafka.destinations import Destinations
 from callmesh.kafka.sender import Sender
 from callmesh.protocol.letters import DeadLetter

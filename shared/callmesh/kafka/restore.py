@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from callmesh.core.table import apply_change
+from callmesh.core.state.table import apply_change
 from callmesh.kafka.cluster import Cluster, Place
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.reader import BEGINNING, Reader

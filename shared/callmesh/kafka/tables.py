@@ -4,20 +4,18 @@ import asyncio
 import logging
 import threading
 import time
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import faust
 from faust.stores import base
 from faust.tables import TableManager
 from faust.types import TP
 
-from callmesh.core.table import PartitionedRows
+from callmesh.core.state.table import PartitionedRows
 from callmesh.kafka.membership import Assignment
 from callmesh.kafka.restore import restore
 from callmesh.kafka.topic_ids import TopicChanged
-
-if TYPE_CHECKING:
-    from callmesh.kafka.app import WorkerApp
+from callmesh.kafka.transport import HostedApp
 
 log = logging.getLogger("callmesh.worker")
 
@@ -58,7 +56,7 @@ class StateTable(faust.Table[Any, Any]):
 class Tables(TableManager):
     """Restores the table before any record flows. Faust's own recovery can drop records."""
 
-    app: "WorkerApp"
+    app: HostedApp
 
     async def on_start(self) -> None:
         self._tables_finalized.set()

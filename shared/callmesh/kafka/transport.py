@@ -8,19 +8,18 @@ import asyncio
 from collections.abc import Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, cast
 
+import faust
 from faust.transport import base
 from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
 from callmesh.kafka.clients import record_of
 from callmesh.kafka.cluster import Place
+from callmesh.kafka.host import Host
 from callmesh.kafka.membership import Assignment, Membership
 from callmesh.protocol.records import Record
-
-if TYPE_CHECKING:
-    from callmesh.kafka.app import WorkerApp
 
 _CROWDED_WAIT_SECONDS = 0.005
 
@@ -51,7 +50,7 @@ class Poll(ConsumerMessage):
 
 
 class Consumer(base.Consumer):
-    app: "WorkerApp"
+    app: "HostedApp"
 
     # Faust's fetcher and its recovery would call these. Neither runs.
     _commit = _getmany = _new_topicpartition = _seek = _to_message = _unused
@@ -152,6 +151,16 @@ class Consumer(base.Consumer):
 
     def close(self) -> None:
         pass
+
+
+class HostedApp(faust.App):
+    """What the transport and the table manager need of the worker's app."""
+
+    host: Host
+
+    @property
+    def group(self) -> Consumer:
+        return cast(Consumer, self.consumer)
 
 
 class Producer(base.Producer):

@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-from callmesh.core.loop import RunLoop, Stuck
+from callmesh.core.workflow.loop import RunLoop, Stuck
 from callmesh.definitions import AgentDefinition
 from callmesh.kafka.host import Fail
 from callmesh.runtime import handlers

@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, Counter, Histogram, disable_created_metr
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from callmesh.core.observations import (
+from callmesh.core.state.observations import (
     Census,
     Countable,
     Counted,

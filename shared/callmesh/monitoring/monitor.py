@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from callmesh.core.observations import Census, Ended, Observation
-from callmesh.core.traces import Span
+from callmesh.core.state.observations import Census, Ended, Observation
+from callmesh.core.state.traces import Span
 from callmesh.extras import needs_extra
 from callmesh.monitoring.metrics import Metrics
 from callmesh.monitoring.probes import Probes

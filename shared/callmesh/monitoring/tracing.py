@@ -15,8 +15,8 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, Sampler, SamplingResult
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 
-from callmesh.core.observations import Ended
-from callmesh.core.traces import Span
+from callmesh.core.state.observations import Ended
+from callmesh.core.state.traces import Span
 from callmesh.errors import SetupError
 
 # Both the messaging and the GenAI conventions are unstable.

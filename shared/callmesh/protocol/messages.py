@@ -209,7 +209,7 @@ class PauseRun(Steering):
     paused: bool
 
 
-class Probe(Steering):
+class DeadlockProbe(Steering):
     """Follows what a run waits for. If it comes back to its origin, nothing ever frees that key."""
 
     type: Literal["probe"] = "probe"
@@ -262,7 +262,18 @@ class Result(Versioned):
         return self.model_dump_json().encode()
 
 
-Message = Request | Reply | Idle | Cancel | Signal | RetryRun | PauseRun | Probe | Answer | Release
+Message = (
+    Request
+    | Reply
+    | Idle
+    | Cancel
+    | Signal
+    | RetryRun
+    | PauseRun
+    | DeadlockProbe
+    | Answer
+    | Release
+)
 
 
 def secret_fields_in(message: Message | None) -> list[str]:

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from callmesh.agent_context import AgentContext, BatchContext
-from callmesh.core.effects import Begin
-from callmesh.core.traces import Span
+from callmesh.core.state.effects import Begin
+from callmesh.core.state.traces import Span
 from callmesh.definitions import AgentDefinition
 from callmesh.errors import OverBudget, TerminalError, Unavailable
 from callmesh.protocol.events import Event

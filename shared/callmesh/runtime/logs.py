@@ -5,9 +5,9 @@ import logging
 from collections.abc import Set
 from contextvars import ContextVar
 
-from callmesh.core.loop import RunLoop
-from callmesh.core.observations import Notice
-from callmesh.core.traces import Span
+from callmesh.core.state.observations import Notice
+from callmesh.core.state.traces import Span
+from callmesh.core.workflow.loop import RunLoop
 from callmesh.protocol.messages import Request
 from callmesh.protocol.secrets import hide
 

@@ -14,8 +14,8 @@ from pydantic_core import to_json
 from callmesh.agent_context import AgentContext
 from callmesh.capability import Capability, as_capability
 from callmesh.core import outside
-from callmesh.core.directory import Directory
-from callmesh.core.loop import RunLoop
+from callmesh.core.state.directory import Directory
+from callmesh.core.workflow.loop import RunLoop
 from callmesh.definitions import AgentDefinition, Resource, Topic
 from callmesh.errors import AnswerRefused
 from callmesh.protocol.budget import Reserve

@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from callmesh.core.announce import registrations, rivalries
-from callmesh.core.batch import MAX_BATCH_BYTES, BatchSize
-from callmesh.core.directory import Directory
-from callmesh.core.effects import Effects
-from callmesh.core.observations import Notice
-from callmesh.core.table import PartitionedRows, apply_change
-from callmesh.core.undelivered import substitute_for
-from callmesh.core.worker import Core
-from callmesh.core.world import Layout
+from callmesh.core.node.announce import registrations, rivalries
+from callmesh.core.node.core import Core
+from callmesh.core.node.undelivered import substitute_for
+from callmesh.core.state.batch import MAX_BATCH_BYTES, BatchSize
+from callmesh.core.state.directory import Directory
+from callmesh.core.state.effects import Effects
+from callmesh.core.state.observations import Notice
+from callmesh.core.state.table import PartitionedRows, apply_change
+from callmesh.core.state.world import Layout
 from callmesh.protocol.records import Record
 from callmesh.runtime.logs import warn
 from callmesh.service import Service

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from callmesh.core.loop import RunLoop
-from callmesh.core.observations import Counted
+from callmesh.core.state.observations import Counted
+from callmesh.core.workflow.loop import RunLoop
 from callmesh.protocol.events import Event
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.rows import EntryRow, Row, RunRow, decode_row

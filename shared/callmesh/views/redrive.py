@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic_core import from_json
 
-from callmesh.core.directory import Directory
 from callmesh.core.outside import control_record, request_record
+from callmesh.core.state.directory import Directory
 from callmesh.protocol.letters import FailedCall, Handled
 from callmesh.protocol.limits import MAX_ERROR_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.messages import Release, Request

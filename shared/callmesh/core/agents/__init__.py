@@ -1,0 +1,1 @@
+"""Agents' jobs, their queues and their slots."""

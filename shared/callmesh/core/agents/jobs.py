@@ -1,0 +1,210 @@
+"""Requests to agents, from acceptance to their stored outcome."""
+
+from functools import partial
+
+from callmesh.core.agents.scheduler import Job, Scheduler
+from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
+from callmesh.core.serving.questions import Questions, denial_of
+from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
+from callmesh.core.state.observations import Census
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.base import add_usage
+from callmesh.protocol.messages import Addressed, Cancel, Failure, Outcome
+from callmesh.protocol.retry import Retry
+from callmesh.protocol.rows import JobRow, QuestionRow, Tries, row_key
+
+WORKERS_KILLED_LIMIT = 3
+# A run sends each attempt exactly once, so its calls need not be remembered for long.
+CHILD_WINDOW_SECONDS = 600.0
+_REDEPLOY_SECONDS = 5.0
+
+
+class Jobs:
+    """The agents' work on one partition.
+
+    A handler starts before its row is committed, so an earlier owner may have run any request.
+    That is why a cancellation or a deadline here never says that nothing has happened.
+    """
+
+    def __init__(
+        self,
+        state: PartitionState,
+        requests: RequestLog,
+        scheduler: Scheduler,
+        questions: Questions,
+    ) -> None:
+        self._questions = questions
+        self._state = state
+        self._world = state.world
+        self._requests = requests
+        self._scheduler = scheduler
+        self._open: dict[str, Job] = {}
+
+    def find(self, message: Addressed) -> JobRow | None:
+        key = _key(message)
+        return self._open[key].row if key in self._open else self._state.get(key, JobRow)
+
+    def accept(self, arrival: Arrival) -> None:
+        request, key = arrival.request, _key(arrival.request)
+        known = self.find(request)
+        if known is not None and not self._requests.repeat(key, known, arrival):
+            return
+        row = JobRow(
+            request=request,
+            reply_to=[arrival.address] if arrival.address else [],
+            traceparent=arrival.traceparent,
+            accepted_at=self._world.now,
+            order=self._requests.next_order(),
+            starts=int(self._state.suspects_input),
+        )
+        self._requests.announce(request, eager=True)
+        job = self._track(key, row, self._state.put(key, row))
+        if cancel := self._requests.early.take_cancel(request):
+            self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
+        else:
+            self._offer(job)
+
+    def restore(self, key: str, row: JobRow) -> None:
+        if self._state.after_crash:
+            row.starts = max(row.starts, 1)  # a first start is not written down, so assume it
+        job = self._track(key, row, self._state.size(key))
+        self._world.pace((self._state.partition, "job retry", key), partial(self._resume, job))
+
+    def _resume(self, job: Job) -> None:
+        key, row = job.key, job.row
+        if row.starts >= WORKERS_KILLED_LIMIT:
+            message = f"{WORKERS_KILLED_LIMIT} workers died while running this request"
+            self.finish(job, Outcome(failure=Failure(kind="crashed", message=message)))
+        elif row.spending:  # to run it again would spend one reservation twice
+            message = "its worker was lost while it ran"
+            self.finish(job, Outcome(failure=Failure(kind="lost", message=message, retryable=True)))
+        elif row.tries and row.tries.retry_at:
+            self._state.set_timer("job retry", key, row.tries.retry_at, partial(self._offer, job))
+        else:
+            self._offer(job)
+
+    def cancel(self, cancel: Cancel) -> None:
+        job = self._open.get(_key(cancel))
+        if job and cancel.covers(job.row.request):
+            self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
+
+    def on_decision(self, question: QuestionRow) -> bool:
+        """False if the approval was not for a job."""
+        job = self._open.get(_key(question.asker))
+        if job is None:
+            return False
+        if denial := denial_of(question):
+            self._close(job, Outcome(failure=denial))
+        else:
+            # Or a crash could lose the approval of something that has been done.
+            self._world.after_commit(partial(self._admit, job))
+        return True
+
+    def _admit(self, job: Job) -> None:
+        if self._open.get(job.key) is job:
+            job.approved_at = self._world.now
+            self._scheduler.add(job)
+            self._offer(job)
+
+    def count_into(self, census: Census) -> None:
+        for job in self._open.values():
+            if job.agent is not None:  # or it waits for a person
+                name = job.row.request.capability
+                census.jobs[name] += 1
+                census.note_wait(name, self._world.now - (job.approved_at or job.row.accepted_at))
+
+    def drop(self) -> None:
+        for job in self._open.values():
+            self._scheduler.remove(job)
+        self._open.clear()
+
+    # What the scheduler calls.
+
+    def save(self, job: Job) -> None:
+        self._state.put(job.key, job.row)
+
+    def finish(self, job: Job, outcome: Outcome) -> None:
+        outcome = outcome.without(self._world.layout.secrets)
+        row, failure = job.row, outcome.failure
+        if failure is None or row.request.parent is not None or row.spending:
+            self._close(job, outcome)
+            return
+        # A client may be gone by now, so its retries happen here.
+        tries = row.tries = row.tries or Tries()
+        retry = row.request.retry or Retry()
+        note_failure(tries, retry, row.request, failure, outcome.usage, self._world.now)
+        tries.traceback = outcome.traceback or tries.traceback
+        if tries.retry_at is None:
+            self._close(job, Outcome(failure=failure))
+            return
+        self._world.count(
+            "retries" if failure.retry_after is None else "waits", row.request.capability
+        )
+        self._world.event("retrying", row.request, eager=True, failure=failure)
+        row.request, row.starts = next_turn(row.request, failure), 0
+        self.save(job)
+        self._state.set_timer("job retry", job.key, tries.retry_at, partial(self._offer, job))
+
+    def expire(self, job: Job) -> None:
+        request = job.row.request
+        if request.parent is None:  # a run counts its own
+            self._world.count("timeouts", request.capability)
+        why = f"{request.capability} did not finish before the caller's deadline"
+        self._close(job, Outcome(failure=timed_out(job.row.tries, why, may_have_happened=True)))
+
+    # Bookkeeping.
+
+    def _track(self, key: str, row: JobRow, size: int) -> Job:
+        job = self._open[key] = Job(self, key, row, size)
+        self._scheduler.add(job)
+        if row.request.parent is None:  # a run keeps time for its own calls
+            deadline = row.request.deadline
+            self._state.set_timer("job deadline", key, deadline, partial(self.expire, job))
+        return job
+
+    def _offer(self, job: Job) -> None:
+        service, name = self._world.service, job.row.request.capability
+        agent = service._agents.get(name)
+        if agent and self._questions.awaits_approval(job.row.request, agent.approval):
+            self._scheduler.remove(job)
+            self._requests.report_idle(job.key, job.row, True)
+            return
+        self._questions.withdraw_all(job.row.request)  # if new code needs no approval
+        self._requests.report_idle(job.key, job.row, False)
+        if self._scheduler.enqueue(job):
+            return
+        # In a rolling deploy, the caller's next try may reach a worker that does serve it.
+        failure = Failure(
+            kind="unavailable",
+            message=f"service {service.name} does not serve {name}",
+            retry_after=_REDEPLOY_SECONDS if job.row.request.parent else None,
+            may_have_happened=False,
+        )
+        self.finish(job, Outcome(failure=failure))
+
+    def _close(self, job: Job, outcome: Outcome) -> None:
+        row, tries = job.row, job.row.tries
+        del self._open[job.key]
+        self._scheduler.remove(job)
+        self._questions.withdraw_all(row.request)
+        self._state.clear_timer("job retry", job.key)
+        self._state.clear_timer("job deadline", job.key)
+        if tries:
+            outcome = Outcome(
+                output=outcome.output,
+                failure=outcome.failure and final_failure(tries, outcome.failure),
+                usage=add_usage(tries.usage, outcome.usage),
+                traceback=outcome.traceback or tries.traceback,
+            )
+        self._requests.settle(row, outcome, tries.failures if tries else [], eager=True)
+        window = self._world.layout.duplicate_window
+        if row.request.parent is not None:
+            window = min(window, CHILD_WINDOW_SECONDS)
+        row.request = row.request.model_copy(update={"input": None})
+        row.tries, row.starts, row.spending = None, 0, False
+        row.expires_at = self._world.now + window
+        self.save(job)
+
+
+def _key(message: Addressed) -> str:
+    return row_key("job", message.capability, message.call_id)

@@ -1,0 +1,485 @@
+"""The caller's side of a call: routing, timeouts, retries, fallbacks and holds.
+
+All of this is below the journal. A run sees only how each call ends.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from callmesh.core.calling.breakers import Breakers
+from callmesh.core.calling.budgets import Budgets, ends_at, scopes_for, share_in, used_up
+from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
+from callmesh.core.calling.routes import delay_of, report_unserved, request_record
+from callmesh.core.outside import control_record
+from callmesh.core.state.batch import AT_ONCE
+from callmesh.core.state.observations import Census, Ended
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.traces import span_of_call, span_of_work
+from callmesh.core.workflow.commands import RunId, StartCall, run_of
+from callmesh.protocol.base import add_usage
+from callmesh.protocol.budget import Budget
+from callmesh.protocol.letters import FailedCall
+from callmesh.protocol.messages import (
+    Addressed,
+    Cancel,
+    Failure,
+    Idle,
+    Outcome,
+    PauseRun,
+    Release,
+    Reply,
+    Request,
+    Steering,
+)
+from callmesh.protocol.registry import Registration
+from callmesh.protocol.rows import (
+    CallEnded,
+    CallRow,
+    CallState,
+    Delayed,
+    Route,
+    RunRow,
+    Tries,
+    row_key,
+)
+from callmesh.protocol.values import preview
+from callmesh.workflow_context import DefaultTimeout
+
+# A workflow whose budget has run out of time gets this long to return its best work.
+_LAST_WORD_SECONDS = 10.0
+# Someone chose these, so nobody needs to look into them.
+_NO_LETTER = ("cancelled", "budget", "denied")
+
+
+class Calls:
+    """The open calls of one partition's runs."""
+
+    def __init__(
+        self,
+        state: PartitionState,
+        breakers: Breakers,
+        on_entry: Callable[[RunId, CallEnded | Delayed], None],
+        on_wait_changed: Callable[[RunId], None],
+        is_paused: Callable[[RunId], bool],
+    ) -> None:
+        self.budgets = Budgets(state, self._send)
+        self._state = state
+        self._world = state.world
+        self._breakers = breakers
+        self._on_entry = on_entry
+        self._on_wait_changed = on_wait_changed
+        self._is_paused = is_paused
+        self._open: dict[str, CallRow] = {}
+        self._of_run: dict[RunId, dict[str, CallRow]] = {}
+        self._told_unserved: dict[str, str] = {}  # the capability last named, by open call
+
+    def any_out(self, run: RunId) -> bool:
+        calls = self._of_run.get(run, {}).values()
+        return any(call.state != "held" and not call.idle for call in calls)
+
+    def any_held(self, run: RunId) -> bool:
+        calls = self._of_run.get(run, {}).values()
+        return any(call.state in ("held", "unavailable") for call in calls)
+
+    def count_into(self, census: Census) -> None:
+        for call in self._open.values():
+            # A workflow may be meant to take days. Its own service reports the calls it waits on.
+            if not (call.idle or (call.state == "sent" and call.route and call.route.workflow)):
+                census.note_wait(call.request.capability, self._world.now - call.started_at)
+
+    def tell_children(self, run: RunId, message: Steering) -> None:
+        """Sends a copy to each workflow that the run is waiting for."""
+        for call in self._of_run.get(run, {}).values():
+            if call.state == "sent" and call.route and call.route.workflow:
+                to = {"capability": call.request.capability, "call_id": call.request.call_id}
+                self._steer(call.route, message.model_copy(update=to | {"relayed": False}))
+
+    def start(self, run: RunRow, command: StartCall) -> None:
+        request = Request(
+            capability=command.choices[0],
+            call_id=command.call_id,
+            input=command.input,
+            revision=run.revision,
+            root=run.request.root_id,
+            parent=run.request.call_id,
+            depth=run.request.depth + 1,
+            deadline=None if command.timeout is None else self._world.now + command.timeout,
+            spent=command.spent or None,
+            secrets=self._world.secret_fields_of(command.choices[0], command.secrets),
+        )
+        call = CallRow(
+            workflow=run.request.capability,
+            request=request,
+            traceparent=span_of_work(run).traceparent,
+            started_at=self._world.now,
+            retry=command.retry,
+            timeout=command.timeout,
+            patient=isinstance(command.timeout, DefaultTimeout),
+            watched=command.watched,
+            choices=command.choices,
+            tries=Tries(may_have_happened=command.again),
+            scopes=scopes_for(run, command.blocks),
+            share=share_in(command.blocks),
+        )
+        shown = preview(request.shown_input) if command.previewed else None
+        self._world.event("called", request, input=shown)
+        self._track(call)
+        if command.paced:
+            self._save(call, "unrouted")
+            self._retry_at(call, AT_ONCE)
+        else:
+            self._dispatch(call)
+
+    def restore(self, call: CallRow) -> None:
+        self._track(call)
+        self.budgets.restore_reservation(call)
+        self._watch(call)
+        if call.state == "unrouted":
+            self._told_unserved[call.request.call_id] = call.request.capability
+        if call.state == "sent":  # its service may have fallen silent before the partition came
+            self._reroute_at(call, self._world.now)
+        elif call.state != "held":
+            self._retry_at(call, call.tries.retry_at or self._world.now)
+
+    def cancel(self, call_id: str, reason: str) -> None:
+        if call := self._open.get(call_id):
+            self._cancel_attempt(call, reason)
+            failure = Failure(kind="cancelled", message=reason)
+            self._close(call, failure)
+            self._world.event("ended", call.request, failure=failure)
+
+    def cancel_all(self, run: RunId) -> None:
+        for call_id in list(self._of_run.get(run, ())):
+            self.cancel(call_id, "the calling run ended")
+
+    def drop(self) -> None:
+        for call in self._open.values():
+            self._stop_waiting(call)
+
+    def on_reply(self, reply: Reply) -> None:
+        call = self._open.get(reply.call_id)
+        if call is None:
+            self._world.count("late_replies", reply.capability)
+        elif reply.failure is None:
+            # Work that got done is good, whichever attempt did it.
+            self._breakers[reply.capability].note_outcome(None)
+            if reply.turn != call.request.turn:
+                self._cancel_attempt(call, "an earlier attempt succeeded")
+            self.budgets.settle(call, reply)
+            call.tries.usage = add_usage(call.tries.usage, reply.usage)
+            self._end(call, reply.output, None)
+        elif call.state == "sent" and reply.turn == call.request.turn:
+            self._on_failure(call, reply, reply.failure)
+        else:
+            self._world.count("late_replies", reply.capability)
+
+    def on_idle(self, message: Idle) -> None:
+        call = self._open.get(message.call_id)
+        if call and call.state == "sent" and message.turn == call.request.turn:
+            self._set_idle(call, message.idle)
+            self._save(call, "sent")
+
+    def on_release(self, release: Release) -> None:
+        call = self._open.get(release.call_id)
+        if call is None or call.state != "held" or call.letter_id != release.letter_id:
+            return
+        if release.action == "discard":
+            failure = final_failure(call.tries, call.tries.failures[-1])
+            self._end(call, None, failure.model_copy(update={"dead_lettered": True}))
+            return
+        self._restart_clock(call)
+        call.letter_id, call.state = None, "unrouted"
+        if call.tries.failures[-1].kind == "budget":
+            call.scopes = []  # the operator has overruled it
+        self._move(call, call.choices[0])
+        self._track(call)
+        self._dispatch(call)
+        self._on_wait_changed(run_of(call))
+
+    def on_directory_change(self) -> None:
+        for call in self._open.values():
+            self._watch(call)
+            self._reroute_at(call, AT_ONCE)
+
+    def _reroute_at(self, call: CallRow, when: float) -> None:
+        if self._can_move(call):
+            reroute = partial(self._reroute, call)
+            self._state.set_timer("reroute", call.request.call_id, when, reroute)
+
+    def _can_move(self, call: CallRow) -> bool:
+        if call.state == "unrouted" and self._world.directory.open_for_calls(
+            call.request.capability
+        ):
+            return True
+        return call.state != "held" and self._is_abandoned(call)
+
+    def _reroute(self, call: CallRow) -> None:
+        if self._can_move(call):
+            self._cancel_attempt(call, "moved to a fallback")
+            call.request = next_turn(call.request) if call.state == "sent" else call.request
+            self._dispatch(call)
+
+    # Sending.
+
+    def _dispatch(self, call: CallRow) -> None:
+        self._stop_waiting(call)
+        self._tell_if_unserved(call)
+        if not self._is_usable(call.request.capability) and (other := self._usable_fallback(call)):
+            why = f"{call.request.capability} is not available; trying {other}"
+            self._world.event("retrying", call.request, text=why)
+            self._move(call, other)
+        breaker = self._breakers[call.request.capability]
+        if call.state == "unavailable" and breaker.is_open:
+            breaker.wait(call.request.call_id, partial(self._send, call))
+        else:
+            self._send(call)
+
+    def _tell_if_unserved(self, call: CallRow) -> None:
+        request = call.request
+        if self._world.directory.find(request.capability) is None:
+            is_new = self._told_unserved.get(request.call_id) != request.capability
+            self._told_unserved[request.call_id] = request.capability
+            # With a fallback it does not wait, and the move has an event of its own.
+            report_unserved(self._world, request, event=is_new and not self._usable_fallback(call))
+
+    def _send(self, call: CallRow) -> None:
+        request = call.request
+        server = self._world.directory.open_for_calls(request.capability)
+        call.tries.retry_at = None
+        if server is None:
+            self.budgets.leave_line(call)
+            self._save(call, "unrouted")
+            return
+        if call.scopes and not self._fund(call, server):
+            return
+        self._breakers[request.capability].note_request()
+        call.route = Route(
+            service=server.service,
+            lane=server.lane_for_runs,
+            partition=server.partition_for(request.call_id),
+            workflow=server.kind == "workflow",
+        )
+        if call.route.workflow and self._is_paused(run_of(call)):  # first, so that it takes no step
+            pause = PauseRun(capability=request.capability, call_id=request.call_id, paused=True)
+            self._steer(call.route, pause)
+        self._world.effects.records.append(request_record(self._state, call))
+        self._save(call, "sent")
+
+    def _fund(self, call: CallRow, server: Registration) -> bool:
+        grant = self.budgets.reserve(call, server)
+        if isinstance(grant, Budget):
+            return True
+        if call.state != "unfunded":
+            self._save(call, "unfunded")
+        if grant is not None:
+            self.budgets.leave_line(call)
+            # By a timer: the run may be in the middle of the step that made this call.
+            refuse = partial(self._stop_for_budget, call, grant)
+            self._state.set_timer("retry", call.request.call_id, self._world.now, refuse)
+        return False
+
+    def _cancel_attempt(self, call: CallRow, reason: str) -> None:
+        """Cancels the attempt that is out, if there is one."""
+        if call.state != "sent" or call.route is None:
+            return
+        call.tries.may_have_happened = True
+        self._set_idle(call, False)
+        self.budgets.settle(call, None)
+        request = call.request
+        cancel = Cancel(
+            capability=request.capability,
+            call_id=request.call_id,
+            reason=reason,
+            up_to=request.turn,
+        )
+        self._steer(call.route, cancel)
+
+    def _steer(self, route: Route, message: Addressed) -> None:
+        record = control_record(self._world.topics, route.service, route.partition, message)
+        self._world.effects.records.append(record)
+
+    # Choosing among fallbacks.
+
+    def _is_usable(self, capability: str) -> bool:
+        served = self._world.directory.is_served(capability)
+        return served and not self._breakers[capability].refuses
+
+    def _fallbacks(self, call: CallRow) -> list[str]:
+        return call.choices[call.choices.index(call.request.capability) + 1 :]
+
+    def _usable_fallback(self, call: CallRow) -> str | None:
+        return next(filter(self._is_usable, self._fallbacks(call)), None)
+
+    def _is_abandoned(self, call: CallRow) -> bool:
+        served = self._world.directory.is_served(call.request.capability)
+        return not served and self._usable_fallback(call) is not None
+
+    def _move(self, call: CallRow, capability: str) -> None:
+        call.request = call.request.model_copy(update={"capability": capability})
+        call.tries.used, call.route, call.state = 0, None, "unrouted"
+
+    # Failing.
+
+    def _on_failure(self, call: CallRow, reply: Reply, failure: Failure) -> None:
+        breaker = self._breakers[call.request.capability]
+        breaker.note_outcome(failure)
+        self._set_idle(call, False)
+        self.budgets.settle(call, reply)
+        note_failure(call.tries, call.retry, call.request, failure, reply.usage, self._world.now)
+        call.tries.traceback = reply.traceback or call.tries.traceback
+        retry_at, fallbacks = call.tries.retry_at, self._fallbacks(call)
+        if retry_at is None and not (failure.retryable and fallbacks):
+            self._give_up(call, failure)
+            return
+        self._world.count(
+            "retries" if failure.retry_after is None else "waits", call.request.capability
+        )
+        self._world.event("retrying", call.request, failure=failure)
+        call.request = next_turn(call.request, failure)
+        if retry_at is None:
+            self._move(call, fallbacks[0])
+            self._dispatch(call)
+        elif breaker.refuses and self._usable_fallback(call):
+            self._dispatch(call)
+        else:
+            self._save(call, "backoff" if failure.retry_after is None else "unavailable")
+            self._retry_at(call, retry_at)
+
+    def _on_deadline(self, call: CallRow) -> None:
+        name = call.request.capability
+        why = f"{name} gave no answer within {call.timeout:g} s"
+        if call.state == "unrouted":
+            state = "is paused" if name in self._world.directory.paused else "has no service"
+            why = f"{name} {state}, and {call.timeout:g} s have passed"
+            why += self._world.directory.suggestion(name)
+        elif call.state == "unfunded":
+            why = f"{name} was not called in {call.timeout:g} s, as other calls held the budget"
+        self._world.count("timeouts", name)
+        self._cancel_attempt(call, why)
+        failure = timed_out(call.tries, why, may_have_happened=call.tries.may_have_happened)
+        if call.state == "sent":
+            self._breakers[name].note_outcome(failure)
+        note_failure(call.tries, call.retry, call.request, failure, {}, self._world.now)
+        self._give_up(call, failure)
+
+    def _on_budget_deadline(self, call: CallRow, until: float) -> None:
+        is_workflow = call.state == "sent" and call.route and call.route.workflow
+        if is_workflow and self._world.now < (last := until + _LAST_WORD_SECONDS):
+            again = partial(self._on_budget_deadline, call, until)
+            self._state.set_timer("budget deadline", call.request.call_id, last, again)
+        else:
+            self._stop_for_budget(call, used_up("seconds"))
+
+    def _stop_for_budget(self, call: CallRow, failure: Failure) -> None:
+        self._cancel_attempt(call, failure.message)
+        note_failure(call.tries, call.retry, call.request, failure, {}, self._world.now)
+        self._give_up(call, failure)
+
+    def _give_up(self, call: CallRow, last: Failure) -> None:
+        failure, hold = final_failure(call.tries, last), call.retry.on_exhausted == "hold"
+        # One cause, one letter, however many runs it fails on its way up.
+        if hold or not (failure.dead_lettered or failure.kind in _NO_LETTER):
+            about = FailedCall(
+                call_id=call.request.call_id,
+                root=call.request.root_id,
+                run_id=call.request.parent,
+                run_partition=self._state.partition,
+                held=hold,
+                failures=call.tries.failures,
+            )
+            record = request_record(self._state, call)
+            trace = call.tries.traceback
+            call.letter_id = self._world.give_up(call.request, failure, about, record, trace)
+            failure.dead_lettered = True
+        if not hold:
+            self._end(call, None, failure)
+            return
+        self._world.event("held", call.request, failure=failure)
+        call.request = next_turn(call.request)
+        self._stop_waiting(call)
+        self._stop_clocks(call)
+        self._save(call, "held")
+        self._on_wait_changed(run_of(call))
+
+    # Waiting.
+
+    def _set_idle(self, call: CallRow, idle: bool) -> None:
+        if call.idle == idle:
+            return
+        call.idle = idle
+        if call.patient:
+            self._restart_clock(call)
+            self._track(call)
+        self._on_wait_changed(run_of(call))
+
+    def _restart_clock(self, call: CallRow) -> None:
+        seconds = None if call.idle else call.timeout
+        deadline = None if seconds is None else self._world.now + seconds
+        call.request = call.request.model_copy(update={"deadline": deadline})
+
+    def _watch(self, call: CallRow) -> None:
+        if call.watched:
+            # By a timer: the run may be in the middle of the step that made this call.
+            report = partial(self._report_delay, call)
+            self._state.set_timer("delay", call.request.call_id, self._world.now, report)
+
+    def _report_delay(self, call: CallRow) -> None:
+        if delay := delay_of(call, self._world.directory):
+            call.watched = False
+            self._save(call, call.state)
+            self._on_entry(run_of(call), delay)
+
+    # Bookkeeping.
+
+    def _end(self, call: CallRow, output: object, failure: Failure | None) -> None:
+        self._close(call, failure)
+        usage = call.tries.usage
+        request = call.request  # its service may have registered since the call began
+        request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
+        shown = None if failure else preview(request.shown_output(output))
+        self._world.event("ended", call.request, output=shown, failure=failure, usage=usage or None)
+        ended = CallEnded(call_id=call.request.call_id, output=output, failure=failure, usage=usage)
+        self._on_entry(run_of(call), ended)
+
+    def _track(self, call: CallRow) -> None:
+        call_id = call.request.call_id
+        self._open[call_id] = self._of_run.setdefault(run_of(call), {})[call_id] = call
+        if call.state != "held":
+            on_deadline = partial(self._on_deadline, call)
+            self._state.set_timer("call deadline", call_id, call.request.deadline, on_deadline)
+            if (until := ends_at(call)) is not None:
+                on_deadline = partial(self._on_budget_deadline, call, until)
+                self._state.set_timer("budget deadline", call_id, until, on_deadline)
+
+    def _stop_clocks(self, call: CallRow) -> None:
+        self._state.clear_timer("call deadline", call.request.call_id)
+        self._state.clear_timer("budget deadline", call.request.call_id)
+
+    def _retry_at(self, call: CallRow, when: float) -> None:
+        self._state.set_timer("retry", call.request.call_id, when, partial(self._dispatch, call))
+
+    def _stop_waiting(self, call: CallRow) -> None:
+        self._state.clear_timer("retry", call.request.call_id)
+        self._breakers[call.request.capability].forget(call.request.call_id)
+        self.budgets.leave_line(call)
+
+    def _save(self, call: CallRow, state: CallState) -> None:
+        call.state = state
+        self._state.put(row_key("call", call.request.call_id), call)
+        self._watch(call)
+
+    def _close(self, call: CallRow, failure: Failure | None) -> None:
+        route = call.route
+        topic = self._world.topics.of(route.service, route.lane) if route else None
+        times, outcome = (call.started_at, self._world.now), Outcome(failure=failure)
+        self._world.observe(Ended("call", call.request, span_of_call(call), *times, outcome, topic))
+        call_id, run = call.request.call_id, run_of(call)
+        del self._open[call_id], self._of_run[run][call_id]
+        if not self._of_run[run]:
+            del self._of_run[run]
+        self._stop_waiting(call)
+        self._stop_clocks(call)
+        self._state.clear_timer("delay", call_id)
+        self._state.clear_timer("reroute", call_id)
+        self._told_unserved.pop(call_id, None)
+        self._state.delete(row_key("call", call_id))

@@ -1,0 +1,52 @@
+"""Where an open call's request goes, and what is in its way."""
+
+from callmesh.core.state.directory import Directory
+from callmesh.core.state.observations import Notice
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.traces import span_of_call
+from callmesh.core.state.world import World
+from callmesh.protocol.headers import ReplyAddress, trace_headers
+from callmesh.protocol.messages import Request
+from callmesh.protocol.records import Record
+from callmesh.protocol.rows import CallRow, Delayed
+
+
+def request_record(state: PartitionState, call: CallRow) -> Record:
+    """Without a route it has no topic, and is good only for a dead letter."""
+    topics, key = state.world.topics, call.request.call_id.encode()
+    address = ReplyAddress(
+        topic=topics.of(state.world.service.name, "replies"),
+        partition=state.partition,
+        correlation=key.hex(),
+    )
+    headers = [*address.request_headers(), *trace_headers(span_of_call(call).traceparent)]
+    if call.route is None:
+        return Record("", None, key, call.request.encode(), headers)
+    topic = topics.of(call.route.service, call.route.lane)
+    return Record(topic, call.route.partition, key, call.request.encode(), headers)
+
+
+def report_unserved(world: World, request: Request, *, event: bool) -> None:
+    """Such a call waits, since services start in any order. But the name may be a mistake."""
+    name = request.capability
+    if world.directory.note_unserved(name):
+        text = f"calls are waiting, or using fallbacks: {world.directory.hint(name)}"
+        world.effects.warnings.append(Notice(text, request))
+    if event:
+        world.event("progress", request, text=f"waiting: {world.directory.hint(name)}")
+
+
+def delay_of(call: CallRow, directory: Directory) -> Delayed | None:
+    """Why the callee counts as down, if it does. A queue or a quick retry is no delay."""
+    name, until = call.request.capability, None
+    if call.state == "unrouted" and directory.open_for_calls(name) is None:
+        reason = f"{name} is paused" if name in directory.paused else f"nobody serves {name}"
+    elif call.state == "unavailable":
+        reason, until = call.tries.failures[-1].message, call.tries.retry_at
+    elif call.state == "held":
+        reason = f"{name} waits for a redrive: {call.tries.failures[-1].message}"
+    elif call.state == "sent" and call.route and call.route.service in directory.silent:
+        reason = f"no worker of {call.route.service} is running"
+    else:
+        return None
+    return Delayed(call_id=call.request.call_id, reason=reason, until=until)

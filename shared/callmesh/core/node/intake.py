@@ -1,0 +1,143 @@
+"""Turns a record of an input topic into a request, on its way to the partition that owns its run.
+
+It keeps no state, so the input topic can have any partition count and any partitioner.
+
+A run's id is its record's identity. A stored run may instead be named by a digest of its parsed
+input, which is all that the first release compared. So a request sets out under that id, to the
+partition that would have such a run, and takes its own id there: see `Partition._name_run`.
+"""
+
+import codecs
+import json
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from callmesh.capability import Capability
+from callmesh.core.state.world import World
+from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.cloudevents import Payload, payload_of
+from callmesh.protocol.headers import trace_headers
+from callmesh.protocol.messages import Failure, Request, Source
+from callmesh.protocol.names import digest, partition_of
+from callmesh.protocol.records import Record
+from callmesh.protocol.secrets import field_names, secrets_in
+from callmesh.protocol.values import BadValue, canonical, canonical_json, parse_value
+
+_NUMBER = "\x00number"
+_MAX_DIGITS = 400
+
+
+class ParsedId:
+    """An `id=` under which records are the same if they parse to the same value."""
+
+    def __init__(self, capability: Capability[Any, Any]) -> None:
+        self._capability = capability
+
+    def __call__(self, value: Any) -> str:
+        return digest(self._capability.name, canonical(self._capability._input.adapter, value))
+
+
+def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> None:
+    source = Source(
+        topic=record.topic,
+        topic_id=world.layout.input_topic_ids[record.topic],
+        partition=record.partition or 0,
+        offset=record.offset,
+    )
+    payload = Payload(None, None)
+    try:
+        payload = payload_of(record)
+        request = _request(workflow, payload, source)
+    except BadValue as error:
+        failure = Failure(kind=error.kind, message=str(error), may_have_happened=False)
+        fields = field_names(workflow.capability._input.shape.secret_fields)
+        failure = failure.without(_secrets_of(payload.data, fields))
+        world.reject_record(record, failure, workflow.capability.name, fields)
+        return
+    home = request.call_id if request.key is None else request.key
+    world.effects.records.append(
+        Record(
+            world.topics.of(world.service.name, "requests"),
+            partition_of(home, world.layout.partitions),
+            request.call_id.encode(),
+            request.encode(),
+            trace_headers(payload.traceparent),
+        )
+    )
+
+
+def run_id_of(workflow: WorkflowDefinition, encoded: bytes) -> str:
+    """Of the run that a plain record starts. Raises `BadValue` if it would start none."""
+    value, _, _ = _read(workflow, encoded)
+    return _ids(workflow, value, encoded, None).own
+
+
+class _Ids(NamedTuple):
+    own: str
+    in_first_release: str
+
+
+def _request(workflow: WorkflowDefinition, payload: Payload, source: Source) -> Request:
+    name, encoded = workflow.capability.name, (payload.data or b"").removeprefix(codecs.BOM_UTF8)
+    value, data, key = _read(workflow, encoded)
+    if workflow.input and workflow.input.repeats == "run":
+        by_place = digest(name, source.topic_id, source.partition, source.offset)
+        ids = _Ids(by_place, by_place)
+    else:
+        ids = _ids(workflow, value, encoded, payload.event_id)
+    source = source.model_copy(update={"run_id": ids.own})
+    return Request(
+        capability=name, call_id=ids.in_first_release, input=data, key=key, source=source
+    )
+
+
+def _read(workflow: WorkflowDefinition, encoded: bytes) -> tuple[Any, Any, str | None]:
+    """The record's value, the JSON data that gives its run the same value, and its key."""
+    takes, what = workflow.capability._input, f"the input of {workflow.capability.name}"
+    if not encoded:
+        raise BadValue(f"{what} is missing: the record has no value")
+    value = parse_value(takes.adapter, encoded, what)
+    return value, takes.encode_parsed(value, json.loads(encoded), what), workflow.key_of(value)
+
+
+def _ids(
+    workflow: WorkflowDefinition, value: Any, encoded: bytes, event_id: tuple[bytes, bytes] | None
+) -> _Ids:
+    capability = workflow.capability
+    if event_id is not None:  # two events with the same data are two events
+        by_event = digest(capability.name, *event_id)
+        chosen = None if isinstance(workflow.id, ParsedId) else workflow.id_of(value)
+        return _Ids(chosen or by_event, by_event)
+    own = workflow.id_of(value) or digest(capability.name, _identity(encoded))
+    id_of = ParsedId(capability)
+    if (parsed := id_of(value)) == own:
+        return _Ids(own, own)
+    # If each parse gives another value, as with a `default_factory`, no stored run can match.
+    again = parse_value(capability._input.adapter, encoded, f"the input of {capability.name}")
+    return _Ids(own, parsed if id_of(again) == parsed else own)
+
+
+def _identity(encoded: bytes) -> str:
+    """The same whatever the spacing, the order of keys, the escapes and the spelling of numbers."""
+    return canonical_json(json.loads(encoded, parse_float=_number))
+
+
+def _number(text: str) -> object:
+    """Equal only for equal numbers. A float would lose digits, and they all count."""
+    try:
+        exact = Decimal(text)
+    except ArithmeticError:
+        return {_NUMBER: text}
+    if exact.adjusted() < _MAX_DIGITS and exact == exact.to_integral_value():
+        return int(exact)
+    if exact == Decimal(repr(float(text))):
+        return float(text)
+    _, digits, _ = exact.as_tuple()
+    return {_NUMBER: [exact < 0, "".join(map(str, digits)).rstrip("0"), exact.adjusted()]}
+
+
+def _secrets_of(encoded: bytes | None, fields: list[str]) -> set[str]:
+    try:
+        return secrets_in(json.loads(encoded or b""), fields)
+    except (ValueError, RecursionError):
+        return set()

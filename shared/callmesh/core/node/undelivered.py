@@ -1,0 +1,71 @@
+"""What is written in place of a record that has nowhere to go. Nothing is only dropped.
+
+A run's request becomes a failed reply to that run, so its retries, fallbacks and holds apply as
+after any failure. Everything else becomes a dead letter.
+"""
+
+from typing import NamedTuple
+
+from callmesh.core.state.world import Layout
+from callmesh.protocol.headers import reply_address
+from callmesh.protocol.letters import DeadLetter, FailedCall
+from callmesh.protocol.messages import (
+    Failure,
+    Message,
+    Outcome,
+    Reply,
+    Request,
+    decode_message,
+    secret_fields_in,
+)
+from callmesh.protocol.names import digest
+from callmesh.protocol.records import Record
+from callmesh.protocol.values import BadValue
+
+
+class Substitute(NamedTuple):
+    record: Record
+    letter: DeadLetter | None = None
+
+
+def substitute_for(
+    record: Record, why: str, service: str, layout: Layout, now: float, number: int
+) -> Substitute:
+    """`number` tells apart the letters of records that are alike, and are sent together."""
+    message = _message_in(record)
+    if isinstance(message, Request) and message.parent and (address := reply_address(record)):
+        failure = Failure(
+            kind="unavailable",
+            message=f"the request could not be sent: {why}",
+            retryable=True,
+            may_have_happened=False,
+        )
+        value = Reply.to(message, Outcome(failure=failure)).encode()
+        headers = address.reply_headers()
+        return Substitute(Record(address.topic, address.partition, record.key, value, headers))
+    letter = DeadLetter(
+        id=digest(service, layout.worker_id, now, number),
+        at=now,
+        service=service,
+        capability=message.capability if message else None,
+        failure=Failure(
+            kind="undeliverable",
+            message=f"the {message.type if message else 'record'} could not be sent: {why}",
+            may_have_happened=isinstance(message, Reply),
+        ),
+        secret_fields=secret_fields_in(message) or None,
+        topic=record.topic,
+        partition=record.partition,
+    )
+    if isinstance(message, Request):
+        # A detached call. It was never sent, so a redrive makes it afresh, to whoever serves it.
+        letter.call = FailedCall(call_id=message.call_id, root=message.root_id)
+        letter.topic = letter.partition = None
+    return Substitute(letter.record(layout.topics.dlq, record, layout.max_letter_bytes), letter)
+
+
+def _message_in(record: Record) -> Message | None:
+    try:
+        return decode_message(record.value)
+    except BadValue:
+        return None

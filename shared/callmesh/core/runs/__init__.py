@@ -1,0 +1,1 @@
+"""A run's life, its key, and deadlocks between keys."""

@@ -1,0 +1,194 @@
+"""Moves a run along its journal: delivers entries, and acts on the commands that come back."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from callmesh.core.calling.calls import Calls
+from callmesh.core.calling.detached import Detached
+from callmesh.core.runs.run import Instances, Run
+from callmesh.core.serving.questions import Questions
+from callmesh.core.state.traces import span_of_work
+from callmesh.core.state.world import World
+from callmesh.core.workflow.catalog import read_catalog
+from callmesh.core.workflow.commands import (
+    Ask,
+    CancelCall,
+    Command,
+    Detach,
+    Ending,
+    Publish,
+    ReadCatalog,
+    StartCall,
+    Step,
+)
+from callmesh.core.workflow.instance import Instance, NoTimerDue
+from callmesh.core.workflow.replay import (
+    CannotContinue,
+    deliver,
+    new_instance,
+    replay,
+    work_done_in,
+)
+from callmesh.core.workflow.run_values import RULES, to_record
+from callmesh.protocol.headers import trace_headers
+from callmesh.protocol.records import Record
+from callmesh.protocol.rows import (
+    CallEnded,
+    Cause,
+    EntryRow,
+    Interrupted,
+    Kept,
+    Reaction,
+    Signalled,
+    Start,
+    TimerFired,
+)
+from callmesh.protocol.value_types import ValueType
+
+
+class Driver:
+    """Its methods raise `CannotContinue` when the deployed code does not fit the journal."""
+
+    def __init__(
+        self,
+        world: World,
+        calls: Calls,
+        questions: Questions,
+        detached: Detached,
+        instances: Instances,
+    ) -> None:
+        self._world = world
+        self._calls = calls
+        self._questions = questions
+        self._detached = detached
+        self._instances = instances
+
+    def advance(self, run: Run, cause: Cause | None) -> Ending | None:
+        """Delivers the entries that wait, or else `cause` as a new one, until the batch is full."""
+        journal = run.journal
+        # Written once, with its reaction, unless the delivery fails.
+        new = None if cause is None else journal.next_entry(cause)
+        instance = self._instances.take(run)
+        try:
+            if instance is None:
+                first = new if new and not journal.length else journal[0]
+                instance = new_instance(self._world.service, run.row, first)
+                replay(instance, journal.read(0, journal.delivered))
+            ending = None
+            while ending is None and (new or journal.has_undelivered):
+                ending = self._step(run, instance, new or journal[journal.delivered])
+                new = None
+                if self._world.is_batch_full:
+                    break
+        except CannotContinue:
+            if instance is not None:
+                instance.close()
+            if new is not None:
+                journal.write(journal.length, new)
+            raise
+        if ending is None:
+            journal.wake_at = instance.loop.next_timer()
+            self._instances.keep(run, instance)
+        else:
+            instance.close()
+        return ending
+
+    def answer_type(self, run: Run, question_id: str) -> ValueType[Any] | None:
+        """The workflow's own type, whose validators may say more than its schema."""
+        instance = self._instances.take(run)
+        if instance is None:
+            instance = new_instance(self._world.service, run.row, run.journal[0])
+            try:
+                replay(instance, run.journal.read(0, run.journal.delivered))
+            except CannotContinue:
+                instance.close()
+                raise
+        command, _ = instance.open_calls.get(question_id, (None, None))
+        self._instances.keep(run, instance)
+        return command.answer_type if isinstance(command, Ask) else None
+
+    def rewind(self, run: Run, failed_at: int) -> None:
+        """Takes a failed run back to just before its failure, keeping what still holds."""
+        journal = run.journal
+        with closing(new_instance(self._world.service, run.row, journal[0])) as instance:
+            replay(instance, journal.read(0, failed_at))
+            reopen = {call_id: command for call_id, (command, _) in instance.open_calls.items()}
+            later = list(journal.read(failed_at, journal.length))
+            done_later = work_done_in(instance, later)
+        starts: list[Cause] = []
+        again: list[Cause] = []
+        kept = [*done_later]
+        for number, cause in enumerate((entry.cause for entry in later), failed_at):
+            sealed = number == instance.sealed_at  # what led to a seal must lead to it again
+            match cause:
+                case Start():
+                    starts.append(cause)
+                case Kept():
+                    kept.append(cause)
+                case Signalled():
+                    again.append(cause)
+                case Interrupted() if sealed:
+                    again.append(cause)
+                case CallEnded() if sealed or cause.failure is None:
+                    if reopen.pop(cause.call_id, None):
+                        again.append(cause)
+        journal.truncate(failed_at)
+        for cause in (*starts, *kept, *again):
+            journal.append(cause)
+        for command in reopen.values():
+            repeat = replace(command, again=True) if isinstance(command, StartCall) else command
+            self._carry_out(run, repeat)
+
+    def _step(self, run: Run, instance: Instance, entry: EntryRow) -> Ending | None:
+        row, number = run.row, run.journal.delivered
+        try:
+            step = deliver(instance, entry, row.revision)
+        except NoTimerDue:
+            self._forget_timer(run, number)
+            return None
+        entry.starts = 0
+        entry.reaction = Reaction(
+            digest=step.digest,
+            commands=step.shown,
+            wake_at=step.wake_at,
+            revision=row.revision,
+            rules=RULES,
+            unread=to_record(step.misreadings),
+        )
+        run.journal.write(number, entry)
+        self._act(run, step)
+        return step.ending
+
+    def _forget_timer(self, run: Run, number: int) -> None:
+        """New code has moved or removed a timer that had not been delivered yet."""
+        later = [entry.cause for entry in run.journal.read(number + 1, run.journal.length)]
+        run.journal.truncate(number)
+        for cause in later:
+            if not isinstance(cause, TimerFired):
+                run.journal.append(cause)
+
+    def _act(self, run: Run, step: Step) -> None:
+        for note in step.notes:
+            self._world.event("progress", run.row.request, text=note.text, data=note.data)
+        for command in step.commands:
+            self._carry_out(run, command)
+
+    def _carry_out(self, run: Run, command: Command) -> None:
+        match command:
+            case StartCall():
+                self._calls.start(run.row, command)
+            case CancelCall():
+                self._calls.cancel(command.call_id, "the calling run stopped waiting")
+                self._questions.withdraw(command.call_id)
+            case Ask():
+                self._questions.ask(run.row, command)
+            case Detach():
+                self._detached.start(run.row, command.request)
+            case Publish():
+                topic = command.topic._resolve(self._world.topics.namespace)
+                headers = trace_headers(span_of_work(run.row).traceparent)
+                record = Record(topic, None, command.key.encode(), command.value, headers)
+                self._world.effects.records.append(record)
+            case ReadCatalog():
+                run.journal.append(read_catalog(self._world.directory, command))

@@ -1,0 +1,70 @@
+"""Finds a journal entry that kills the worker which delivers it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from callmesh.core.runs.run import Run
+from callmesh.core.state.world import World
+
+# Twice alone, unlike an agent's once: a takeover has many innocent entries, and each waits for a
+# commit, during which the worker may die of something else.
+DELIVERIES_LIMIT = 5
+_DELIVERIES_BEFORE_TURNS = 2
+# A turn takes a commit. Two deaths in a row leave hundreds of suspects, so the first is shared.
+_FIRST_TURN_SIZE = 32
+
+
+class Quarantine:
+    """Counts a suspect delivery in its entry, and lets it happen once that is committed."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._repeat_suspects: dict[Run, Callable[[], None]] = {}
+        self._in_turn = False
+
+    def admit(self, run: Run, deliver: Callable[[], None]) -> None:
+        run.quarantined = True
+        if run.journal[run.journal.delivered].starts < _DELIVERIES_BEFORE_TURNS:
+            self._count(run)
+            self._world.after_commit(partial(self._let_out, run, deliver))
+        else:
+            self._repeat_suspects[run] = deliver
+            self._next_turn()
+
+    def _next_turn(self) -> None:
+        if not self._in_turn and (turn := self._take_turn()):
+            self._in_turn = True
+            for run in turn:
+                self._count(run)
+                self._world.after_commit(partial(self._let_out, run, turn[run]))
+            self._world.after_commit(self._end_turn)
+
+    def _take_turn(self) -> dict[Run, Callable[[], None]]:
+        turn: dict[Run, Callable[[], None]] = {}
+        while self._repeat_suspects and len(turn) < _FIRST_TURN_SIZE:
+            run = next(iter(self._repeat_suspects))
+            alone = (
+                run.open and run.journal[run.journal.delivered].starts > _DELIVERIES_BEFORE_TURNS
+            )
+            if alone and turn:
+                break
+            deliver = self._repeat_suspects.pop(run)
+            if run.open:
+                turn[run] = deliver
+            if alone:
+                break
+        return turn
+
+    def _count(self, run: Run) -> None:
+        entry = run.journal[run.journal.delivered]
+        entry.starts = max(entry.starts, 1) + 1  # the delivery before the takeover is assumed
+        run.journal.write(run.journal.delivered, entry)
+
+    def _let_out(self, run: Run, deliver: Callable[[], None]) -> None:
+        run.quarantined = False
+        if run.open:
+            deliver()
+
+    def _end_turn(self) -> None:
+        self._in_turn = False
+        self._next_turn()

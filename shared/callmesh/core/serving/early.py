@@ -1,0 +1,112 @@
+"""Cancellations, pauses and signals that come before their work can take them.
+
+Control is never paused, so they can overtake a request. A signal also waits here while its run is
+queued or awaits approval. The row expires only while no such run is open.
+"""
+
+from functools import partial
+
+from callmesh.core.outside import control_record
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.limits import MAX_EARLY_SIGNALS
+from callmesh.protocol.messages import (
+    Addressed,
+    Cancel,
+    Failure,
+    PauseRun,
+    Request,
+    Signal,
+    secret_fields_in,
+)
+from callmesh.protocol.rows import EarlyRow, row_key
+from callmesh.protocol.values import OverLimit, check_size
+
+
+class Early:
+    def __init__(self, state: PartitionState) -> None:
+        self._state = state
+        self._world = state.world
+
+    def restore(self, key: str, expires_at: float) -> None:
+        self._state.set_timer("expiry", key, expires_at, partial(self._expire, key))
+
+    def keep(self, message: Cancel | Signal | PauseRun) -> None:
+        key = _key(message)
+        row = self._state.get(key, EarlyRow) or EarlyRow()
+        if isinstance(message, Signal):
+            if len(row.signals) >= MAX_EARLY_SIGNALS:
+                raise OverLimit(f"{MAX_EARLY_SIGNALS} signals already wait for this run to start")
+            row.signals.append(message)
+            check_size(len(row.encode()), "the sum of the signals that wait for this run")
+        elif isinstance(message, PauseRun):
+            row.paused = message.paused
+        elif row.cancel is None or _reach(message) > _reach(row.cancel):
+            row.cancel = message
+        self._put(key, row)
+
+    def hold(self, request: Addressed) -> None:
+        """Its run is open, so what waits for it must wait for as long as the run does."""
+        self._state.expire(_key(request), None)
+
+    def release(self, request: Request) -> None:
+        """Its run has ended. What it never took is kept for a retry, as the run's own row is."""
+        if row := self._state.get(_key(request), EarlyRow):
+            for signal in row.signals:
+                signal.copied = None  # this was the copy that counted
+            self._put(_key(request), row)
+
+    def take_cancel(self, request: Request) -> Cancel | None:
+        key = _key(request)
+        row = self._state.get(key, EarlyRow)
+        if row is None or row.cancel is None or not row.cancel.covers(request):
+            return None
+        if row.cancel.up_to in (None, request.turn):
+            if row.signals:
+                self._put(key, EarlyRow(signals=row.signals))
+            else:
+                self._state.delete(key)
+        return row.cancel
+
+    def take_pause(self, request: Request) -> bool:
+        row = self._state.get(_key(request), EarlyRow)
+        if row is None or not row.paused:
+            return False
+        self._put(_key(request), row.model_copy(update={"paused": False}))
+        return True
+
+    def take_signals(self, request: Request) -> list[Signal]:
+        row = self._state.get(_key(request), EarlyRow)
+        self._state.delete(_key(request))
+        return row.signals if row else []
+
+    def _put(self, key: str, row: EarlyRow) -> None:
+        row.expires_at = expires_at = self._world.now + self._world.layout.duplicate_window
+        self._state.put(key, row)
+        self.restore(key, expires_at)
+
+    def _expire(self, key: str) -> None:
+        signals = self._state.read(key, EarlyRow).signals
+        self._state.delete(key)
+        # Another partition's copy may have reached the run.
+        lost = [signal for signal in signals if not signal.copied]
+        self.dead_letter(lost, "did not begin, or begin again, within the duplicate window")
+
+    def dead_letter(self, signals: list[Signal], what_its_run_did: str) -> None:
+        world = self._world
+        for number, signal in enumerate(signals):
+            message = f"signal {signal.name} was not delivered: run {signal.call_id} "
+            failure = Failure(
+                kind="undeliverable", message=message + what_its_run_did, may_have_happened=False
+            )
+            record = control_record(world.topics, world.service.name, self._state.partition, signal)
+            # It has no offset here, and a letter's id comes from its record's place and time.
+            record = record._replace(timestamp=world.now + number / 1000)
+            world.reject_record(record, failure, signal.capability, secret_fields_in(signal))
+
+
+def _key(message: Addressed) -> str:
+    return row_key("early", message.capability, message.call_id)
+
+
+def _reach(cancel: Cancel) -> tuple[float, ...]:
+    return cancel.up_to or (float("inf"),)

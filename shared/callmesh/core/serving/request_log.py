@@ -1,0 +1,161 @@
+"""The callee's side of a call, common to agents and workflows: repeats, replies and expiry."""
+
+from dataclasses import dataclass
+
+from callmesh.core.serving.early import Early
+from callmesh.core.state.observations import Ended
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.traces import span_of_work
+from callmesh.protocol.headers import ReplyAddress, trace_headers
+from callmesh.protocol.letters import FailedCall
+from callmesh.protocol.limits import MAX_REPLY_ADDRESSES
+from callmesh.protocol.messages import (
+    Attempted,
+    Cancel,
+    Failure,
+    Idle,
+    Outcome,
+    Reply,
+    Request,
+)
+from callmesh.protocol.records import Record
+from callmesh.protocol.rows import RunRow, WorkRow
+from callmesh.protocol.values import preview
+
+# Someone chose these endings, so nobody needs to look into them.
+_CHOSEN = ("cancelled", "denied")
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """A request, with what its headers said."""
+
+    request: Request
+    address: ReplyAddress | None
+    traceparent: str | None
+
+
+class RequestLog:
+    def __init__(self, state: PartitionState) -> None:
+        self._state = state
+        self._world = state.world
+        self._last_order = 0
+        self.early = Early(state)
+
+    def next_order(self) -> int:
+        self._last_order += 1
+        return self._last_order
+
+    def restore(self, row: WorkRow) -> None:
+        self._last_order = max(self._last_order, row.order)
+
+    def announce(self, request: Request, *, eager: bool = False) -> None:
+        """A run reports the calls that it makes. Nobody else would report a tree's first call."""
+        if request.parent is None:
+            self._world.event("called", request, eager=eager, input=preview(request.shown_input))
+
+    def repeat(self, key: str, row: WorkRow, arrival: Arrival) -> bool:
+        """Handles a request that is known already. True if it is a new try at failed work."""
+        request, address = arrival.request, arrival.address
+        later = request.turn > row.request.turn
+        if row.outcome is not None and row.outcome.failure is not None and later:
+            return True
+        self._world.count("repeated_requests", request.capability)
+        if row.outcome is not None:
+            self.reply(row.request, row.outcome, [address] if address else [], row.traceparent)
+            return False
+        if address and address not in row.reply_to:
+            if len(row.reply_to) >= MAX_REPLY_ADDRESSES:
+                message = f"more than {MAX_REPLY_ADDRESSES} callers wait for this call"
+                self.refuse(arrival, Failure(kind="limit", message=message))
+                return False
+            row.reply_to.append(address)
+        elif not later:
+            return False
+        if later:
+            turn = {"revision": request.revision, "attempt": request.attempt}
+            row.request = row.request.model_copy(update=turn | {"waits": request.waits})
+        self._state.put(key, row)
+        return False
+
+    def settle(
+        self, row: WorkRow, outcome: Outcome, failures: list[Failure], *, eager: bool = False
+    ) -> Outcome:
+        """Tells everyone how the work ended, and puts that in its row for the caller to store."""
+        request, failure = row.request, outcome.failure
+        if request.parent is None:
+            # A run dead-letters its own calls, and a ticket's failure is in its result.
+            unreported = failure and not failure.dead_lettered and failure.kind not in _CHOSEN
+            if failure and unreported and request.source is None:
+                self._dead_letter(row, failure, failures, outcome.traceback)
+                failure = failure.model_copy(update={"dead_lettered": True})
+                outcome, eager = outcome.model_copy(update={"failure": failure}), False
+            shown = None if failure else preview(request.shown_output(outcome.output))
+            usage = outcome.usage or None
+            self._world.event(
+                "ended", request, eager=eager, output=shown, failure=failure, usage=usage
+            )
+        self.reply(request, outcome, row.reply_to, row.traceparent, eager=eager)
+        is_run = isinstance(row, RunRow)
+        began = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at
+        span, now = span_of_work(row), self._world.now
+        self._world.observe(Ended("run" if is_run else "agent", request, span, began, now, outcome))
+        row.outcome, row.ended_at, row.reply_to = outcome, self._world.now, []
+        row.idle = False
+        return outcome
+
+    def report_idle(self, key: str, row: WorkRow, idle: bool) -> None:
+        """Tells a calling run, which then need not count this call as work under way."""
+        if row.idle == idle or row.request.parent is None:
+            return
+        row.idle = idle
+        # The caller keeps the time, and may now stop its clock.
+        row.request = row.request.model_copy(update={"deadline": None})
+        self._state.put(key, row)
+        attempt = row.request.model_dump(include=set(Attempted.model_fields))
+        name, value = row.request.call_id.encode(), Idle(**attempt, idle=idle).encode()
+        for address in row.reply_to:
+            if self._world.topics.split(address.topic):
+                self._world.effects.records.append(
+                    Record(address.topic, address.partition, name, value, address.reply_headers())
+                )
+
+    def refuse(self, arrival: Arrival, failure: Failure) -> None:
+        addresses = [arrival.address] if arrival.address else []
+        self.reply(arrival.request, Outcome(failure=failure), addresses, arrival.traceparent)
+
+    def reply(
+        self,
+        request: Request,
+        outcome: Outcome,
+        addresses: list[ReplyAddress],
+        traceparent: str | None,
+        *,
+        eager: bool = False,
+    ) -> None:
+        if not addresses:
+            return
+        effects = self._world.effects
+        key, value = request.call_id.encode(), Reply.to(request, outcome).encode()
+        for address in addresses:
+            headers = [*address.reply_headers(), *trace_headers(traceparent)]
+            record = Record(address.topic, address.partition, key, value, headers)
+            if not self._world.topics.is_reply_topic(address.topic):
+                effects.outside_replies.append(record)
+            else:
+                (effects.eager_replies if eager else effects.records).append(record)
+
+    def _dead_letter(
+        self, row: WorkRow, failure: Failure, failures: list[Failure], traceback: str | None
+    ) -> None:
+        request = row.request
+        topic = self._world.topics.of(self._world.service.name, "requests")
+        headers = trace_headers(row.traceparent)
+        key = request.call_id.encode()
+        record = Record(topic, self._state.partition, key, request.encode(), headers)
+        about = FailedCall(call_id=request.call_id, root=request.root_id, failures=failures)
+        self._world.give_up(request, failure, about, record, traceback)
+
+
+def cancelled(cancel: Cancel, *, may_have_happened: bool) -> Failure:
+    return Failure(kind="cancelled", message=cancel.reason, may_have_happened=may_have_happened)

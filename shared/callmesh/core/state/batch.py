@@ -1,0 +1,50 @@
+"""How much one transaction may hold.
+
+A transaction must end within its timeout, or its worker starts afresh, builds the same one again,
+and never gets past it. So a host takes no step once its batch is full, and a batch is at most the
+bound and one step. For that to hold, an input that sets off any amount of work does not do it in a
+loop. It sets a timer for `AT_ONCE` on each piece, and the pieces are then steps of their own.
+"""
+
+from itertools import chain
+
+from callmesh.core.state.effects import Effects
+from callmesh.core.state.table import PartitionedRows
+
+MAX_BATCH_STEPS = 5000
+MAX_BATCH_BYTES = 8_000_000
+
+# Before any real time. Such timers fire in the order of setting, ahead of any further input.
+AT_ONCE = 0.0
+
+
+class BatchSize:
+    """The steps taken since the last cut, and the bytes of the rows and records that they wrote."""
+
+    def __init__(self, rows: PartitionedRows, max_bytes: int = MAX_BATCH_BYTES) -> None:
+        self.steps = 0
+        self._rows = rows
+        self._max_bytes = max_bytes
+        self._record_bytes = 0
+        self._counted: tuple[Effects | None, int, int, int] = None, 0, 0, 0
+
+    def is_full(self, effects: Effects) -> bool:
+        self.count(effects)
+        size = self._record_bytes + self._rows.changed_bytes
+        return self.steps >= MAX_BATCH_STEPS or size >= self._max_bytes
+
+    def count(self, effects: Effects) -> None:
+        """Adds the records that are new since the last look.
+
+        Replies that travel beside the transaction count too: it may have to hold them.
+        """
+        seen, records, eager, outside = self._counted
+        if seen is not effects:
+            records = eager = outside = 0
+        lists = effects.records, effects.eager_replies, effects.outside_replies
+        for record in chain(lists[0][records:], lists[1][eager:], lists[2][outside:]):
+            self._record_bytes += record.size
+        self._counted = effects, len(lists[0]), len(lists[1]), len(lists[2])
+
+    def reset(self) -> None:
+        self.steps = self._record_bytes = 0

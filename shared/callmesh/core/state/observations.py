@@ -1,0 +1,63 @@
+"""What the core tells its host for metrics, traces and logs. Nothing depends on any of it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from callmesh.core.state.traces import Span
+from callmesh.protocol.messages import Outcome, Request
+
+Countable = Literal[
+    "retries", "waits", "timeouts", "dead_letters", "late_replies", "repeated_requests"
+]
+RunState = Literal["running", "waiting", "held", "paused", "parked"]
+
+
+class Counted(NamedTuple):
+    what: Countable
+    capability: str | None
+
+
+class Queued(NamedTuple):
+    """Work has begun, this long after it was ready to."""
+
+    capability: str
+    seconds: float
+
+
+class Ended(NamedTuple):
+    """A run or an agent's work, as its service saw it; or a call, as the calling run did."""
+
+    kind: Literal["run", "agent", "call"]
+    request: Request
+    span: Span
+    began: float
+    at: float
+    outcome: Outcome
+    topic: str | None = None
+
+
+Observation = Counted | Queued | Ended
+
+
+class Notice(NamedTuple):
+    """A line for the operator."""
+
+    text: str
+    about: Request | None = None
+    is_run: bool = False
+
+
+@dataclass(slots=True)
+class Census:
+    """What is open in a worker now, by capability."""
+
+    runs: Counter[tuple[str, RunState]] = field(default_factory=Counter)
+    jobs: Counter[str] = field(default_factory=Counter)
+    oldest_wait: dict[str, float] = field(default_factory=dict)
+    open_breakers: list[str] = field(default_factory=list)
+    questions: int = 0
+    partitions: int = 0
+
+    def note_wait(self, capability: str, seconds: float) -> None:
+        self.oldest_wait[capability] = max(self.oldest_wait.get(capability, 0.0), seconds)

@@ -1,0 +1,150 @@
+"""What all parts of one worker's core share."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from callmesh.core.state.batch import AT_ONCE, BatchSize
+from callmesh.core.state.directory import Directory
+from callmesh.core.state.effects import Effects
+from callmesh.core.state.observations import Countable, Counted, Notice, Observation
+from callmesh.core.state.table import Table
+from callmesh.core.state.timers import TimerId, Timers
+from callmesh.protocol.events import Event
+from callmesh.protocol.letters import DeadLetter, FailedCall
+from callmesh.protocol.limits import MAX_LETTER_BYTES
+from callmesh.protocol.messages import Failure, Request, secret_fields_in
+from callmesh.protocol.names import Topics, digest
+from callmesh.protocol.records import Record
+from callmesh.protocol.secrets import SecretFields, joined
+from callmesh.service import Service
+from callmesh.settings import DEFAULT_WINDOW
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the host found out about the cluster, and the settings that the core needs."""
+
+    topics: Topics
+    partitions: int
+    event_partitions: int
+    worker_id: str
+    input_topic_ids: Mapping[str, str] = field(default_factory=dict)
+    max_letter_bytes: int = MAX_LETTER_BYTES
+    duplicate_window: float = DEFAULT_WINDOW
+    outside_reply_topics: tuple[str, ...] = ()
+    max_runs_in_memory: int = 10_000
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def may_reply_to(self, topic: str) -> bool:
+        return self.topics.is_reply_topic(topic) or any(
+            fnmatchcase(topic, pattern) for pattern in self.outside_reply_topics
+        )
+
+
+class World:
+    def __init__(
+        self, service: Service, layout: Layout, table: Table, directory: Directory, size: BatchSize
+    ):
+        self.service = service
+        self.layout = layout
+        self.topics = layout.topics
+        self.table = table
+        self.directory = directory
+        self.timers = Timers()
+        self.effects = Effects()
+        self.now = 0.0
+        self.cause = ""  # where the input being handled came from: a topic, timers or a restore
+        self.batch = 0
+        self._size = size
+        self.awaiting_commit: deque[tuple[int, Callable[[], None]]] = deque()
+
+    @property
+    def is_batch_full(self) -> bool:
+        return self._size.is_full(self.effects)
+
+    def pace(self, timer: TimerId, action: Callable[[], None]) -> None:
+        """Runs `action` now, or first thing in the next batch if this one is full."""
+        if self.is_batch_full:
+            self.timers.set(timer, AT_ONCE, action)
+        else:
+            action()
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        """Runs `action` once everything written so far is committed."""
+        self.awaiting_commit.append((self.batch, action))
+        self.effects.commit_soon = True
+
+    def count(self, what: Countable, capability: str | None) -> None:
+        self.observe(Counted(what, capability))
+
+    def observe(self, observation: Observation) -> None:
+        self.effects.observations.append(observation)
+
+    def secret_fields_of(self, capability: str, known: SecretFields | None) -> SecretFields | None:
+        """Whoever sent a value may have had no type for it. The service that takes it has one."""
+        if own := self.service._definition(capability):
+            return joined(known, own.capability._secrets)
+        server = self.directory.find(capability)
+        return joined(known, server.secrets if server else None)
+
+    def event(self, kind: str, request: Request, *, eager: bool = False, **details: Any) -> None:
+        event = Event.about(request, kind, self.service.name, self.now, **details)
+        event.hide(self.layout.secrets)
+        record = event.record(self.topics, self.layout.event_partitions)
+        (self.effects.eager_events if eager else self.effects.records).append(record)
+
+    def reject_record(
+        self, record: Record, failure: Failure, capability: str | None, secret_fields: list[str]
+    ) -> None:
+        """Dead-letters a record that cannot be acted on."""
+        letter = DeadLetter(
+            id=digest(
+                self.service.name,
+                capability,
+                *(record.topic, record.partition, record.offset, record.timestamp),
+                *([record.key] if record.offset < 0 else []),
+            ),
+            at=self.now,
+            service=self.service.name,
+            capability=capability,
+            failure=failure.without(self.layout.secrets),
+            secret_fields=secret_fields or None,
+            topic=record.topic,
+            partition=record.partition,
+            offset=record.offset if record.offset >= 0 else None,
+        )
+        self._post(letter, record, None)
+
+    def give_up(
+        self,
+        request: Request,
+        failure: Failure,
+        call: FailedCall,
+        sent: Record,
+        traceback: str | None = None,
+    ) -> str:
+        """Dead-letters a call that has failed for good, and returns the letter's id."""
+        letter = DeadLetter(
+            id=digest(request.capability, request.call_id, request.turn, self.now),
+            at=self.now,
+            service=self.service.name,
+            capability=request.capability,
+            failure=failure,
+            traceback=traceback,
+            secret_fields=secret_fields_in(request) or None,
+            topic=sent.topic or None,
+            partition=sent.partition,
+            call=call,
+        )
+        self._post(letter, sent, request)
+        return letter.id
+
+    def _post(self, letter: DeadLetter, original: Record, about: Request | None) -> None:
+        self.count("dead_letters", letter.capability)
+        text = f"dead letter {letter.id}: {letter.failure.message}"
+        self.effects.warnings.append(Notice(text, about))
+        record = letter.record(self.topics.dlq, original, self.layout.max_letter_bytes)
+        self.effects.records.append(record)

@@ -1,0 +1,1 @@
+"""Users' workflow code on its private event loop: commands, the journal and replay."""

@@ -1,0 +1,152 @@
+"""What a workflow asks for when it is woken, and the fingerprint that a replay must match."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from callmesh.core.workflow.run_values import Misreading
+from callmesh.definitions import Topic
+from callmesh.protocol.base import Usage
+from callmesh.protocol.messages import Outcome, Request
+from callmesh.protocol.names import digest
+from callmesh.protocol.retry import Retry
+from callmesh.protocol.rows import CallRow
+from callmesh.protocol.secrets import SecretFields, hide
+from callmesh.protocol.value_types import ValueType
+from callmesh.protocol.values import clip
+
+_DIGEST_SCHEME = 1
+_COMMANDS_SHOWN = 8
+_SHOWN_BYTES = 120
+
+RunId = tuple[str, str]  # the workflow, and the run's id
+
+
+def run_of(call: CallRow) -> RunId:
+    return call.workflow, call.request.parent or ""
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A `with ctx.budget(...)`."""
+
+    number: int
+    amounts: Usage
+    began: float
+    seconds: float | None
+    share: float | None = None
+    lifts: bool = False  # the budgets outside it do not apply
+
+
+@dataclass(frozen=True, slots=True)
+class StartCall:
+    call_id: str
+    choices: list[str]
+    input: Any
+    timeout: float | None
+    retry: Retry
+    blocks: tuple[Block, ...]
+    spent: Usage
+    watched: bool
+    # The capability and the input. Timeouts, retries and budgets can be tuned under open runs.
+    canonical: str
+    secrets: SecretFields | None = None
+    previewed: bool = True  # its event shows the start of its input
+    paced: bool = False  # its request waits for a later transaction
+    again: bool = False  # an earlier revision of the run has made this call
+
+
+@dataclass(frozen=True, slots=True)
+class CancelCall:
+    call_id: str
+    canonical: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReadCatalog:
+    call_id: str
+    allow: list[str]
+    canonical: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    call_id: str
+    queue: str
+    text: str
+    context: Any
+    answer_type: ValueType[Any]
+    schema: dict[str, Any]
+    timeout: float | None
+    blocks: tuple[Block, ...]
+    spent: Usage
+    canonical: str
+
+
+@dataclass(frozen=True, slots=True)
+class Detach:
+    request: Request
+    canonical: str
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    topic: Topic
+    key: str
+    value: bytes
+    canonical: str
+
+
+# These end with an entry in the journal.
+Awaited = StartCall | ReadCatalog | Ask
+Command = Awaited | CancelCall | Detach | Publish
+
+
+def identity_of(command: Command) -> str:
+    """Equal when a retried run asks for the same thing as before."""
+    if isinstance(command, Ask):
+        return digest(command.canonical, command.text, to_json(command.context))
+    return digest(command.canonical)
+
+
+class Note(NamedTuple):
+    """Progress. It is no command, so it can change under open runs."""
+
+    text: str
+    data: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    outcome: Outcome
+    failed_at: int | None = None
+    memory_before: dict[str, Any] | None = None
+    memory_after: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    commands: list[Command]
+    notes: list[Note]
+    wake_at: float | None
+    ending: Ending | None
+    misreadings: list[Misreading]
+    secrets: Set[str]
+
+    @property
+    def digest(self) -> str:
+        return f"{_DIGEST_SCHEME}:{digest(*(command.canonical for command in self.commands))}"
+
+    @property
+    def shown(self) -> list[str]:
+        shown = [_show(command, self.secrets) for command in self.commands[:_COMMANDS_SHOWN]]
+        more = len(self.commands) - len(shown)
+        return [*shown, f"and {more} more"] if more else shown
+
+
+def _show(command: Command, secrets: Set[str]) -> str:
+    text = clip(hide(command.canonical, secrets), _SHOWN_BYTES)
+    # Inputs that differ past the cut must still look different.
+    return text if text == command.canonical else f"{text} #{digest(command.canonical)[:6]}"

@@ -1,0 +1,477 @@
+"""One run's workflow code in memory: journal entries go in, commands come out."""
+
+import asyncio
+import copy
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Iterator, Set
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import JsonValue
+from pydantic_core import to_json
+
+from callmesh.capability import Capability, as_capability
+from callmesh.core.outside import output_of, refusal_of
+from callmesh.core.state.traces import span_of_work
+from callmesh.core.workflow.commands import (
+    Ask,
+    Awaited,
+    Block,
+    CancelCall,
+    Command,
+    Detach,
+    Ending,
+    Note,
+    Publish,
+    ReadCatalog,
+    StartCall,
+    Step,
+    identity_of,
+)
+from callmesh.core.workflow.endings import explain_failure
+from callmesh.core.workflow.loop import PROTECTED, RunLoop
+from callmesh.core.workflow.run_values import FIRST_RULES, RULES, RunValues
+from callmesh.definitions import Topic, WorkflowDefinition
+from callmesh.protocol import limits
+from callmesh.protocol.base import Usage, add_usage
+from callmesh.protocol.json_schema import schema_of
+from callmesh.protocol.messages import Failure, Outcome, Request
+from callmesh.protocol.names import digest
+from callmesh.protocol.retry import Retry
+from callmesh.protocol.rows import (
+    CallEnded,
+    Delayed,
+    EntryRow,
+    Interrupted,
+    Kept,
+    RunRow,
+    Signalled,
+    Start,
+    TimerFired,
+)
+from callmesh.protocol.secrets import hide, hide_within, hides_all_text
+from callmesh.protocol.value_types import ANY, ValueType, export, holds_a_secret
+from callmesh.protocol.values import BadValue, OverLimit, canonical, clip, encode_value
+from callmesh.workflow_context import WorkflowContext
+
+_MEMORY = ValueType[dict[str, Any]](dict[str, JsonValue])
+_MAX_NOTES_PER_STEP = 1000
+# A step's transaction must hold each input once, in its call's row. Past this, it holds no copy.
+_MAX_BYTES_SENT_AT_ONCE = 4_000_000
+# A task inherits the budgets that were open where it was made.
+_BLOCKS: ContextVar[tuple[Block, ...]] = ContextVar("budgets", default=())
+
+
+class NoTimerDue(Exception):
+    """The journal says that a timer fired, and this code has set none for that time."""
+
+
+class Instance:
+    def __init__(self, definition: WorkflowDefinition, row: RunRow) -> None:
+        self.request = row.request
+        # With the time, so that an id used again after its window gets new child ids.
+        self.seed = digest(row.request.capability, row.request.call_id, row.accepted_at)
+        self.loop = RunLoop()
+        self.loop.run = row.request, span_of_work(row)
+        self._values = RunValues()
+        self.loop.secrets = self._values.secrets
+        self.memory: dict[str, Any] = {}
+        self.usage: Usage = {}
+        self.sealed_at = 0
+        self.open_calls: dict[str, tuple[Awaited, asyncio.Future[CallEnded]]] = {}
+        self._definition = definition
+        self._memory_before: dict[str, Any] = {}
+        self._main: asyncio.Task[Any] | None = None
+        self._entry = -1
+        self._revision = 0
+        self._calls_made = 0
+        self._blocks_opened = 0
+        self._commands: dict[str, Command] = {}
+        self._step_bytes = self._event_bytes = 0
+        self._notes: list[Note] = []
+        self._delays: dict[str, asyncio.Future[Delayed]] = {}
+        self._signals: defaultdict[str, deque[Any]] = defaultdict(deque)
+        self._receivers: defaultdict[str, dict[asyncio.Future[None], None]] = defaultdict(dict)
+        self._kept: defaultdict[str, deque[Kept]] = defaultdict(deque)
+        self._interruption: tuple[int, Failure] | None = None
+        self._failed_calls: dict[str, tuple[int, Failure]] = {}
+        self._main_ended_at: int | None = None
+
+    def apply(self, entry: EntryRow, revision: int) -> Step:
+        """Delivers the next entry, and runs until everything is blocked."""
+        cause = entry.cause
+        if isinstance(cause, TimerFired) and not self.loop.release_timer(entry.at):
+            raise NoTimerDue
+        self._entry += 1
+        self._revision, self._step_bytes, self._event_bytes = revision, 0, 0
+        self._values.rules = entry.reaction.rules if entry.reaction else RULES
+        self.loop.now, self.loop.replaying = entry.at, entry.reaction is not None
+        self.loop.turn(None if isinstance(cause, TimerFired) else partial(self._deliver, cause))
+        ending = self._wind_up()
+        commands, self._commands = list(self._commands.values()), {}
+        notes, self._notes = self._notes, []
+        misreadings, secrets = self._values.take_misreadings(), self._values.secrets
+        return Step(commands, notes, self.loop.next_timer(), ending, misreadings, secrets)
+
+    @property
+    def now(self) -> float:
+        return self.loop.time()
+
+    @property
+    def is_under_first_rules(self) -> bool:
+        return self._values.rules == FIRST_RULES
+
+    def close(self) -> None:
+        self.loop.close()
+
+    # What the context offers.
+
+    async def call(
+        self,
+        capability: Capability[Any, Any],
+        value: Any,
+        timeout: float | None,
+        retry: Retry,
+        fallbacks: list[str],
+        on_delay: Callable[[Delayed], object] | None,
+    ) -> Any:
+        call_id = self._next_id()
+        data, text, size = self._prepare(capability, value, call_id)
+        command = StartCall(
+            call_id=call_id,
+            choices=list(dict.fromkeys([capability.name, *fallbacks])),
+            input=data,
+            timeout=timeout,
+            retry=retry,
+            blocks=_BLOCKS.get(),
+            spent=self._spent(),
+            watched=on_delay is not None,
+            canonical=f"call {capability.name} {text}",
+            secrets=capability._secrets,
+            previewed=self._has_room_for_event(min(size, limits.MAX_PREVIEW_BYTES)),
+            paced=self._step_bytes > _MAX_BYTES_SENT_AT_ONCE,
+        )
+        kept = self._done_before(command)
+        if kept:  # under its old id, which is the agent's idempotency key
+            command = replace(command, call_id=kept.call_id, again=True)
+        ended = (kept and kept.outcome) or await self._send(
+            command, f"to {capability.name}", on_delay
+        )
+        return output_of(capability, command.call_id, ended, self._values.decode)
+
+    def detach(
+        self, capability: Capability[Any, Any], value: Any, call_id: str | None, retry: Retry
+    ) -> str:
+        own_id = self._next_id()
+        data, text, _ = self._prepare(capability, value, own_id)
+        request = Request(
+            capability=capability.name,
+            call_id=call_id or own_id,
+            input=data,
+            retry=retry,
+            secrets=capability._secrets,
+        )
+        command = Detach(request, f"start {capability.name} {text}")
+        if kept := self._done_before(command):
+            return kept.call_id
+        self._commands[own_id] = command
+        return request.call_id
+
+    def publish(self, topic: Topic, value: Any, key: str | None) -> None:
+        if topic.name not in [declared.name for declared in self._definition.publishes]:
+            raise BadValue(
+                f"workflow {self.request.capability} may not publish to {topic.name}: "
+                "list it in the workflow's publishes=[...]"
+            )
+        own_id, what = self._next_id(), f"the value for {topic.name}"
+        encoded = to_json(self._values.encode(partial(export, value, what)))
+        if holds_a_secret(value):
+            warnings.warn(f"a value on {topic.name} holds a secret in clear", stacklevel=3)
+        key = key or self.request.key or self.request.call_id
+        self._make_room(len(encoded) + len(key.encode()), by_first_rules=len(encoded))
+        text = f"publish {topic.name} {canonical(ANY.adapter, value)}"
+        command = Publish(topic, key, encoded, text)
+        if not self._done_before(command):
+            self._commands[own_id] = command
+
+    async def ask(
+        self, text: str, wanted: ValueType[Any], queue: str, context: Any, timeout: float | None
+    ) -> tuple[Any, str, str | None]:
+        """The answer, who gave it, and their comment."""
+        call_id, schema = self._next_id(), schema_of(wanted.adapter, "validation")
+        # Only people read it, so a secret in it stays stars.
+        data = encode_value(ANY.adapter, context, "a question's context")
+        if (size := len(to_json(schema))) > limits.MAX_ANSWER_SCHEMA_BYTES:
+            limit = limits.MAX_ANSWER_SCHEMA_BYTES
+            raise OverLimit(f"the answer's schema is {size:,} bytes; the limit is {limit:,}")
+        data = hide_within(data, self._values.secrets, shortest=0)
+        text = clip(hide(text, self._values.secrets), limits.MAX_QUESTION_BYTES)
+        if hides_all_text(self._values.secrets):
+            text = "This question is hidden: its run holds too many secrets to look for in it."
+        context_size = len(to_json(data))
+        # The text is written to the question's row, and to two events.
+        self._make_room(context_size + size + 3 * len(to_json(text)), by_first_rules=context_size)
+        # The wording is left out of the fingerprint, so it can be improved under open runs.
+        command = Ask(
+            *(call_id, queue, text, data, wanted, schema, timeout),
+            *(_BLOCKS.get(), self._spent(), f"ask {queue}"),
+        )
+        kept = self._done_before(command)
+        ended = (kept and kept.outcome) or await self._send(command, f"to queue {queue}")
+        given = output_of(as_capability(f"ask:{queue}"), call_id, ended)
+        value = self._values.decode(wanted, given["value"], "the answer")
+        return value, given["by"], given["comment"]
+
+    async def catalog(self, allow: list[str]) -> Any:
+        # The patterns are left out of the fingerprint, so they can change under open runs.
+        ended = await self._send(ReadCatalog(self._next_id(), allow, "catalog"), "to the catalog")
+        if ended.failure:
+            raise OverLimit(ended.failure.message)
+        return ended.output
+
+    @contextmanager
+    def budget(
+        self, amounts: Usage, seconds: float | None, share: float | None, *, lifts: bool = False
+    ) -> Iterator[None]:
+        outer = _BLOCKS.get()
+        if len(outer) >= limits.MAX_NESTED_BUDGETS:
+            raise OverLimit(f"budgets can be nested only {limits.MAX_NESTED_BUDGETS} deep")
+        self._blocks_opened += 1
+        block = Block(self._blocks_opened, amounts, self.loop.time(), seconds, share, lifts)
+        _BLOCKS.set((*outer, block))
+        try:
+            yield
+        finally:
+            _BLOCKS.set(outer)  # not reset: a run that leaves memory is closed in another context
+
+    async def receive(self, name: str, wanted: ValueType[Any]) -> Any:
+        while True:
+            self._check_alive()
+            while self._signals[name]:
+                try:
+                    data = self._signals[name].popleft()
+                    return self._values.decode(wanted, data, f"signal {name}")
+                except BadValue as error:
+                    self.note(f"passed over: {error}")
+            arrived = self.loop.create_future()
+            self._receivers[name][arrived] = None
+            try:
+                await arrived
+            finally:
+                self._receivers[name].pop(arrived, None)
+
+    async def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Any:
+        context = copy_context()
+        context.run(PROTECTED.set, True)
+        task, cancellation = context.run(self.loop.create_task, work), None
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation is not None:
+            raise cancellation
+        return task.result()
+
+    def seal(self) -> None:
+        self.sealed_at = self._entry
+
+    def note(self, text: str, data: Any = None) -> None:
+        if len(self._notes) >= _MAX_NOTES_PER_STEP:
+            return
+        secrets = self._values.secrets
+        note = Note(
+            clip(hide(str(text), secrets), limits.MAX_EVENT_TEXT_BYTES), _shown(data, secrets)
+        )
+        if self._has_room_for_event(len(to_json(note))):
+            self._notes.append(note)
+
+    def _has_room_for_event(self, size: int) -> bool:
+        has_room = self._event_bytes + size <= limits.MAX_STEP_EVENT_BYTES
+        self._event_bytes += size * has_room
+        return has_room
+
+    # Calls.
+
+    def _check_alive(self) -> None:
+        if self.loop.dead:
+            raise GeneratorExit
+
+    def _next_id(self) -> str:
+        self._check_alive()
+        self._calls_made += 1
+        return digest(self.seed, self._calls_made, self._revision)
+
+    def _done_before(self, command: Command) -> Kept | None:
+        """By an earlier revision of this run."""
+        earlier = self._kept.get(identity_of(command)) if self._kept else None
+        return earlier.popleft() if earlier else None
+
+    def _spent(self) -> Usage:
+        return add_usage(self.request.spent or {}, self.usage)
+
+    def _prepare(
+        self, capability: Capability[Any, Any], value: Any, call_id: str
+    ) -> tuple[Any, str, int]:
+        """The input's JSON data, its fingerprint, and its size."""
+        what, takes = f"the input of {capability.name}", capability._input
+        try:
+            valid = takes.validate(value, what)
+            data = self._values.encode(partial(takes.encode, valid, what, given=value))
+            text, size = canonical(takes.adapter, valid), len(to_json(data))
+            self._make_room(size, by_first_rules=len(text))
+        except BadValue as error:
+            raise refusal_of(capability, call_id, error) from None
+        self._values.note_secrets(data, takes.shape.secret_fields)
+        return data, text, size
+
+    def _make_room(self, size: int, *, by_first_rules: int) -> None:
+        if self.is_under_first_rules:
+            size = by_first_rules
+        for name, count, limit in (
+            ("calls deep", self.request.depth + 1, limits.MAX_CALL_DEPTH),
+            ("open calls in one run", len(self.open_calls) + 1, limits.MAX_OPEN_CALLS),
+            ("calls in one run", self._calls_made, limits.MAX_CALLS_PER_RUN),
+            ("bytes of input at once", self._step_bytes + size, limits.MAX_STEP_BYTES),
+        ):
+            if count > limit:
+                raise OverLimit(f"this would be {count:,} {name}; the limit is {limit:,}")
+        self._step_bytes += size
+        self.loop.headway += 1
+
+    async def _send(
+        self, command: Awaited, whither: str, on_delay: Callable[[Delayed], object] | None = None
+    ) -> CallEnded:
+        call_id, number = command.call_id, self._calls_made
+        ended: asyncio.Future[CallEnded] = self.loop.create_future()
+        self.open_calls[call_id] = command, ended
+        self._commands[call_id] = command
+        try:
+            if on_delay is not None:
+                delayed = self._delays[call_id] = self.loop.create_future()
+                await asyncio.wait([ended, delayed], return_when=asyncio.FIRST_COMPLETED)
+                if delayed.done():
+                    on_delay(delayed.result())
+            return await ended
+        except BaseException:
+            # A call that is dropped in the step that made it is never sent.
+            if self.open_calls.pop(call_id, None) and not self._commands.pop(call_id, None):
+                text = f"cancel call {number}, {whither}"
+                self._commands[call_id] = CancelCall(call_id, text)
+            raise
+        finally:
+            self._delays.pop(call_id, None)
+
+    # Entries.
+
+    def _deliver(self, cause: Start | CallEnded | Delayed | Kept | Signalled | Interrupted) -> None:
+        match cause:
+            case Start():
+                self._memory_before, self.memory = cause.memory, copy.deepcopy(cause.memory)
+                self._main = self.loop.create_task(self._run())
+            case CallEnded():
+                self._end_call(cause)
+            case Delayed():
+                if delayed := self._delays.pop(cause.call_id, None):
+                    delayed.set_result(cause)
+            case Kept():
+                self._keep(cause)
+            case Signalled():
+                self._take_signal(cause)
+            case Interrupted():
+                # Only once, so that a repeated cancellation does not cut a clean-up short.
+                if self._main and self._interruption is None and self._main.cancel():
+                    self._interruption = self._entry, cause.failure
+
+    def _keep(self, kept: Kept) -> None:
+        """A second retry can know more of a call than the first did."""
+        queue = self._kept[kept.digest]
+        same = (n for n, each in enumerate(queue) if kept.call_id and each.call_id == kept.call_id)
+        if (place := next(same, None)) is None:
+            queue.append(kept)
+        elif queue[place].outcome is None:
+            queue[place] = kept
+        else:
+            return
+        self.usage = add_usage(self.usage, kept.outcome.usage if kept.outcome else {})
+
+    def _take_signal(self, signal: Signalled) -> None:
+        self._signals[signal.name].append(signal.value)
+        for receiver in self._receivers[signal.name]:
+            if not receiver.done():
+                receiver.set_result(None)
+
+    def _end_call(self, ended: CallEnded) -> None:
+        self.usage = add_usage(self.usage, ended.usage)
+        if waiting := self.open_calls.pop(ended.call_id, None):
+            if ended.failure:
+                self._failed_calls[ended.call_id] = self._entry, ended.failure
+            if not waiting[1].done():
+                waiting[1].set_result(ended)
+
+    async def _run(self) -> Any:
+        capability = self._definition.capability
+        what = f"the input of {capability.name}"
+        value = self._values.decode(capability._input, self.request.input, what)
+        output = await self._definition.handler(WorkflowContext(self), value)
+        # A record's run has no caller with the type: its output is for whoever reads the topic.
+        encode = capability._export_output if self.request.source else capability._encode_output
+        return self._values.encode(partial(encode, output))
+
+    # The end.
+
+    def _wind_up(self) -> Ending | None:
+        if self._main is None or not self._main.done():
+            return None
+        if self._main_ended_at is None:
+            self._main_ended_at = self._entry
+            self.loop.turn(self._cancel_leftovers)
+        # As in asyncio.run, the tasks left behind get to finish their `finally` blocks.
+        if self.loop.tasks:
+            return None
+        if self._main.cancelled():
+            cancelled = Failure(kind="cancelled", message="the workflow cancelled itself")
+            return self._failed(*(self._interruption or (self._main_ended_at, cancelled)))
+        if error := self._main.exception():
+            return self._raised(error, self._main_ended_at)
+        try:
+            memory = self._encode_memory()
+        except BadValue as bad:
+            return self._raised(bad, self._main_ended_at)
+        outcome = Outcome(output=self._main.result(), usage=self.usage)
+        return Ending(outcome, memory_before=self._memory_before, memory_after=memory)
+
+    def _cancel_leftovers(self) -> None:
+        for task, protected in list(self.loop.tasks.items()):
+            if not (protected or task.cancelling()):
+                task.cancel()
+
+    def _encode_memory(self) -> dict[str, Any]:
+        if not self.memory:
+            return {}
+        return dict(_MEMORY.export(_MEMORY.validate(self.memory, "ctx.memory"), "ctx.memory"))
+
+    def _raised(self, error: BaseException, entry: int) -> Ending:
+        return self._failed(
+            *explain_failure(error, entry, self._failed_calls, self._values.secrets)
+        )
+
+    def _failed(self, entry: int, failure: Failure, trace: str | None = None) -> Ending:
+        outcome = Outcome(failure=failure, usage=self.usage, traceback=trace)
+        return Ending(outcome, max(entry, self.sealed_at))
+
+
+def _shown(data: Any, secrets: Set[str]) -> Any:
+    """Progress must never fail a run, so data that cannot be sent is left out."""
+    if data is None:
+        return None
+    try:
+        plain = encode_value(ANY.adapter, data, "progress")
+    except BadValue:
+        return None
+    fits = len(to_json(plain)) <= limits.MAX_EVENT_DATA_BYTES
+    return hide_within(plain, secrets, shortest=0) if fits else None

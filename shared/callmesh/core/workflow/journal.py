@@ -1,0 +1,76 @@
+"""A run's journal: one table row per entry, so that a step writes only what is new."""
+
+from collections.abc import Iterator
+
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.limits import MAX_JOURNAL_BYTES, MAX_JOURNAL_ENTRIES
+from callmesh.protocol.rows import Cause, EntryRow, Interrupted, entry_key
+
+
+class Journal:
+    """Entries up to `delivered` have reached the workflow. The rest wait, as while it is parked."""
+
+    __slots__ = ("_bytes", "_last_at", "_run_key", "_state", "delivered", "length", "wake_at")
+
+    def __init__(self, state: PartitionState, run_key: str) -> None:
+        self._state = state
+        self._run_key = run_key
+        self._scan()
+
+    def _scan(self) -> None:
+        self.length = self._bytes = 0
+        self._last_at = 0.0
+        self.wake_at: float | None = None
+        while self._state.has(key := entry_key(self._run_key, self.length)):
+            self._bytes += self._state.size(key)
+            self.length += 1
+        self.delivered = self.length
+        while self.delivered:
+            entry = self[self.delivered - 1]
+            self._last_at = max(self._last_at, entry.at)
+            if entry.reaction is not None:
+                self.wake_at = entry.reaction.wake_at
+                break
+            self.delivered -= 1
+
+    def __getitem__(self, number: int) -> EntryRow:
+        return self._state.read(entry_key(self._run_key, number), EntryRow)
+
+    def read(self, start: int, stop: int) -> Iterator[EntryRow]:
+        return (self[number] for number in range(start, stop))
+
+    @property
+    def has_undelivered(self) -> bool:
+        return self.delivered < self.length
+
+    def is_interrupted(self) -> bool:
+        return any(isinstance(entry.cause, Interrupted) for entry in self.read(0, self.length))
+
+    def over_limit(self) -> str | None:
+        for what, count, limit in (
+            ("entries", self.length, MAX_JOURNAL_ENTRIES),
+            ("bytes", self._bytes, MAX_JOURNAL_BYTES),
+        ):
+            if count >= limit:
+                return f"the run's journal has {count:,} {what}; the limit is {limit:,}"
+        return None
+
+    def next_entry(self, cause: Cause) -> EntryRow:
+        # An earlier owner's clock may have been ahead of ours.
+        self._last_at = max(self._last_at, self._state.world.now)
+        return EntryRow(at=self._last_at, cause=cause)
+
+    def write(self, number: int, entry: EntryRow) -> None:
+        size = self._state.put(entry_key(self._run_key, number), entry)
+        if number == self.length:
+            self.length += 1
+            self._bytes += size
+        if entry.reaction is not None:
+            self.delivered, self.wake_at = number + 1, entry.reaction.wake_at
+
+    def append(self, cause: Cause) -> None:
+        self.write(self.length, self.next_entry(cause))
+
+    def truncate(self, length: int) -> None:
+        self._state.delete_entries(self._run_key, length)
+        self._scan()
