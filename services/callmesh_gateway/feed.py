@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from callmesh.core.state.directory import SILENT_SECONDS, Directory
-from callmesh.kafka.cluster import Cluster, Place, TopicInfo
+from callmesh.kafka.cluster import Cluster, TopicInfo
+from callmesh.protocol.records import Place
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.reader import BEGINNING, Reader
 from callmesh.protocol.records import Record

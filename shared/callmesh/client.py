@@ -17,7 +17,7 @@ from callmesh.core.state.directory import Directory
 from callmesh.errors import AnswerRefused, CallFailed
 from callmesh.kafka import provision
 from callmesh.kafka.clients import Clients
-from callmesh.kafka.cluster import Cluster, Place
+from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.inspector import Inspector, Located, events_of
 from callmesh.kafka.reader import BEGINNING, Follower, Reader
 from callmesh.kafka.sender import Sender
@@ -33,7 +33,7 @@ from callmesh.protocol.messages import (
     Request,
     decode_message,
 )
-from callmesh.protocol.records import Headers, Record
+from callmesh.protocol.records import Headers, Place, Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.values import BadValue, check_id

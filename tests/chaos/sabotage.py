@@ -32,17 +32,17 @@ def _break_fence() -> None:
         self.no_generation = clients.member().consumer_group_metadata()
 
     Committer.__init__ = init_outside_the_group
-    Committer.commit = lambda self, batch, _: commit(self, batch, self.no_generation)
+    Committer.commit = lambda self, *batch: commit(self, *batch[:-1], self.no_generation)
 
 
 def _break_transaction() -> None:
     """Records go out ahead of the rows and offsets that they belong with."""
     commit = Committer.commit
 
-    def commit_in_two_steps(self, batch, generation):
+    def commit_in_two_steps(self, batch, *rest):
         self._outbox._sender.send_and_wait(batch.records)
         batch.records = []
-        commit(self, batch, generation)
+        commit(self, batch, *rest)
 
     Committer.commit = commit_in_two_steps
 
@@ -91,7 +91,7 @@ def _lay_ambushes(folder: Path) -> None:
             return False
         return True
 
-    def commit_into_ambush(self, batch, generation):
+    def commit_into_ambush(self, batch, *rest):
         producer = self._producer
         with committing:
             if any(record.topic.endswith(".results") for record in batch.records):
@@ -101,7 +101,7 @@ def _lay_ambushes(folder: Path) -> None:
                     self._producer = _SignalsBeforeCommit(producer, signal.SIGSTOP)
                 elif springs(DIE_BEFORE_COMMIT):
                     self._producer = _SignalsBeforeCommit(producer, signal.SIGKILL)
-            commit(self, batch, generation)
+            commit(self, batch, *rest)
         self._producer = getattr(self._producer, "wrapped", self._producer)
 
     def fail_late(self, error):

@@ -9,7 +9,8 @@ from contextlib import closing
 import pytest
 
 from callmesh import Event, SetupError
-from callmesh.kafka.cluster import Place, TopicInfo
+from callmesh.kafka.cluster import TopicInfo
+from callmesh.protocol.records import Place
 from callmesh.protocol.messages import Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record

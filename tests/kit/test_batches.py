@@ -8,7 +8,7 @@ from callmesh import Retry, Service
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Pause
 from callmesh.testing import Mesh
-from callmesh.testing.node import Node
+from callmesh.testing.host import MemoryHost
 from kit.parts import echo, flow, never, other, serving
 
 BIG = "x" * 400_000
@@ -20,14 +20,14 @@ MOST = 8_000_000 + 3 * len(BIG) + 10_000
 @pytest.fixture(autouse=True)
 def sizes(monkeypatch):
     """Of each transaction. All must be within the bound."""
-    sizes, commit = [], Node.commit
+    sizes, commit = [], MemoryHost.commit
 
-    def measure(node, transaction):
-        if node.service.name == "supervisor":
-            sizes.append(sum(record.size for record in transaction.records))
-        commit(node, transaction)
+    def measure(host, transaction):
+        if host.service.name == "supervisor":
+            sizes.append(sum(record.size for record in host.records_of(transaction)))
+        commit(host, transaction)
 
-    monkeypatch.setattr(Node, "commit", measure)
+    monkeypatch.setattr(MemoryHost, "commit", measure)
     yield sizes
     assert max(sizes) <= MOST
 
@@ -192,4 +192,4 @@ async def test_a_registry_change_that_moves_no_call_writes_nothing(sizes):
         before = len(sizes)
         set_paused(mesh, "unrelated", True)
         await mesh.advance()
-    assert set(sizes[before:]) == {0}
+    assert not sizes[before:]

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from callmesh import CallFailed, Capability
 from callmesh.testing import Mesh
-from callmesh.testing.node import Node
+from callmesh.testing.host import MemoryHost
 from kit.parts import flow, serving
 
 STATED_BYTES = 56_000_000
@@ -23,14 +23,14 @@ take, take_padded = Capability("take", str, int), Capability("take_padded", Padd
 @pytest.fixture
 def largest(monkeypatch):
     """Gives the size of the largest transaction so far."""
-    sizes, commit = [], Node.commit
+    sizes, commit = [], MemoryHost.commit
 
-    def measured(node, transaction):
-        if node.service.name == "supervisor":
-            sizes.append(sum(record.size for record in transaction.records))
-        commit(node, transaction)
+    def measured(host, transaction):
+        if host.service.name == "supervisor":
+            sizes.append(sum(record.size for record in host.records_of(transaction)))
+        commit(host, transaction)
 
-    monkeypatch.setattr(Node, "commit", measured)
+    monkeypatch.setattr(MemoryHost, "commit", measured)
     return lambda: max(sizes)
 
 

@@ -6,44 +6,38 @@ from callmesh import Capability, Service
 from callmesh.core.outside import new_request, request_record
 from callmesh.protocol.events import Event
 from callmesh.protocol.messages import Outcome
+from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
-from callmesh.testing.node import Node
 
 work = Capability("work", str, str)
 ATTEMPT_SECONDS = 5
 
 
-def ask(node, text):
-    log = node.log
+def ask(host, text):
+    log = host.log
     request = new_request(work, text, text, None, None, log.now)
-    log.append([request_record(log.topics, node.directory.find(work.name), request, None)])
+    log.append([request_record(log.topics, host.directory.find(work.name), request, None)])
 
 
-def begun_by(node):
+def begun_by(host):
     """Serves until a handler begins, and commits nothing after that."""
     for _ in range(10):
-        while node.core.fire_timer(node.now):
-            pass
-        while sources := node.readable():
-            node.consume(sources[0])
-        if begun := node.flush().begin:
+        host.poll_all()
+        host.node.take_turn(host.now, 100)
+        if begun := host.take_effects().begin:
             return {begin.requests[0].input: begin.execution for begin in begun}
-        commit(node)
+        host.cut_and_commit()
     return {}
 
 
-def commit(node):
-    transaction = node.cut()
-    node.commit(transaction)
-    node.core.on_committed(transaction.batch, node.now)
-
-
 def take_over(service, log, name):
-    node = Node(service, log, name)
-    node.register()
-    node.assign([0])
-    commit(node)
-    return node
+    host = MemoryHost(service, log, name)
+    host.register()
+    host.assign([0])
+    host.take_effects()
+    host.cut_and_commit()
+    host.node.serve(host.now)
+    return host
 
 
 @pytest.mark.parametrize("ending", ["returns", "times out"])
@@ -57,20 +51,20 @@ def test_a_suspect_is_cleared_for_good_before_other_work_begins(ending):
     first = take_over(service, log, "first")
     ask(first, "innocent")
     assert list(begun_by(first)) == ["innocent"]
-    commit(first)
+    first.cut_and_commit()
     assert list(begun_by(take_over(service, log, "second"))) == ["innocent"]
 
     # Straight after a death every start waits for a commit, so hand over in good order first.
     third = take_over(service, log, "third")
     third.core.release(third.now)
-    commit(third)
+    third.cut_and_commit()
 
     fourth = take_over(service, log, "fourth")
     execution = begun_by(fourth)["innocent"]
     ask(fourth, "deadly")
     assert begun_by(fourth) == {}
     if ending == "returns":
-        fourth.core.on_finished(execution, [Outcome(output="done")], fourth.now)
+        fourth.node.on_finished(execution, [Outcome(output="done")])
     else:
         log.now += ATTEMPT_SECONDS
     assert list(begun_by(fourth)) == ["deadly"]

@@ -20,7 +20,7 @@ async def test_a_run_that_left_memory_keeps_no_decoded_row_even_after_a_repeat()
         return text + await ctx.receive("go", str)
 
     async with Mesh(serving(workflow), always_replay=True) as mesh:
-        core = mesh._workers["supervisor"].node.core
+        core = mesh._workers["supervisor"].host.core
         for text in "first", "again":
             handle = await mesh.start(flow, text, id="same")
             await mesh.advance(1)

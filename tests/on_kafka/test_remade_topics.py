@@ -9,12 +9,13 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from callmesh import Capability, Service, SetupError, Topic
+from callmesh.core.node.node import Transaction
 from callmesh.kafka.clients import Clients
-from callmesh.kafka.cluster import Cluster, Place
-from callmesh.kafka.committer import Batch
+from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.connection import Connection
-from callmesh.kafka.topic_ids import TopicChanged, TopicIds
-from callmesh.protocol.records import Record
+from callmesh.kafka.sender import Receipt
+from callmesh.kafka.topic_ids import TopicIds
+from callmesh.protocol.records import Place, Record, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 from callmesh.settings import Settings
 from on_kafka.rig import until
@@ -120,7 +121,11 @@ class Intake:
 
     def commit(self, value, *places):
         record = Record(self.connection.topic("requests"), 0, None, value)
-        self.committer.commit(Batch([record], offsets=dict.fromkeys(places, 1)), self._generation)
+        self.committer.commit(
+            Transaction(records=[record], offsets=dict.fromkeys(places, 1)),
+            Receipt(),
+            self._generation,
+        )
 
     def visible(self):
         """With a last commit, because an open transaction would hide what follows it."""

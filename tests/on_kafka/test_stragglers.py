@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 
 from callmesh import Service
-from callmesh.kafka.cluster import Place
-from callmesh.kafka.committer import Batch
+from callmesh.core.node.node import Transaction
 from callmesh.kafka.connection import Connection
+from callmesh.kafka.sender import Receipt
 from callmesh.kafka.stragglers import Stragglers
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.settings import Settings
 from on_kafka.proxy import END_TXN, TXN_OFFSET_COMMIT, Proxy
 from on_kafka.rig import until
@@ -47,7 +47,9 @@ class Writer:
 
     def commit(self, number):
         record = Record(self.connection.topic("requests"), 0, None, b"%d" % number)
-        self.committer.commit(Batch([record], offsets={self.place: number}), self._generation)
+        self.committer.commit(
+            Transaction(records=[record], offsets={self.place: number}), Receipt(), self._generation
+        )
 
     def before(self, method, action):
         self.committer._producer = Interrupted(self.committer._producer, method, action)

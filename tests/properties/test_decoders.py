@@ -11,8 +11,8 @@ from callmesh.protocol.messages import decode_message
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import UnreadableRow, decode_row
 from callmesh.protocol.values import BadValue, clip
+from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
-from callmesh.testing.node import Node
 from formats import scenario
 
 SAMPLE = scenario.load(Path(scenario.__file__).with_name("v1") / "log.jsonl")
@@ -50,9 +50,9 @@ def damaged(draw, *endings):
 
 
 def worker_on(log, service):
-    node = Node(service, log, "worker")
-    node.assign(range(log.partitions))
-    return node
+    host = MemoryHost(service, log, "worker")
+    host.assign(range(log.partitions))
+    return host
 
 
 @settings(max_examples=500)
@@ -85,23 +85,24 @@ def test_a_worker_takes_any_message_and_can_restore_what_it_stored(arrivals):
     for service in scenario.services(healthy=True):
         log = MemoryLog("callmesh", 2)
         log.append(record for record in SAMPLE if record.topic.endswith(("state", "registry")))
-        node = worker_on(log, service)
+        host = worker_on(log, service)
         for record, extra in arrivals:
             topic = log.topics.of(service.name, record.topic.rpartition(".")[2])
             place = {"topic": topic, "partition": record.partition % log.partitions}
-            node.core.on_record(record._replace(**place, headers=extra), log.now)
-        node.flush()
-        node.commit(node.cut())
-        assert worker_on(log, service).table.partitions == node.table.partitions
+            host.core.on_record(record._replace(**place, headers=extra), log.now)
+        host.core.dispatch(log.now)
+        host.take_effects()
+        host.cut_and_commit()
+        assert worker_on(log, service).table.partitions == host.table.partitions
 
 
 @settings(max_examples=300)
 @given(st.none() | st.binary() | values.map(lambda value: json.dumps(value).encode()))
 def test_any_input_record_becomes_one_request_or_one_letter_with_its_bytes(data):
     log = MemoryLog("callmesh", 2)
-    node = worker_on(log, scenario.services(healthy=True)[1])
-    node.core.on_record(Record("callmesh.tickets", 0, b"key", data, offset=0), log.now)
-    (record,) = node.core.take_effects().records
+    host = worker_on(log, scenario.services(healthy=True)[1])
+    host.core.on_record(Record("callmesh.tickets", 0, b"key", data, offset=0), log.now)
+    (record,) = host.core.take_effects().records
     if record.topic == "callmesh.dlq":
         assert (record.key, record.value) == (b"key", data)
     else:

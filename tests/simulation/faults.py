@@ -89,7 +89,7 @@ class Faults:
         self._roll_worker(worker)  # so that someone reads it
 
     def _turn_clock_back(self, worker):
-        worker.node.clock_skew -= self._rng.uniform(0, 5)
+        worker.host.clock_skew -= self._rng.uniform(0, 5)
 
     def _outage(self, worker):
         group = worker.group

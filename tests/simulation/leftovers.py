@@ -5,7 +5,7 @@ from simulation.auditor import require
 
 
 def check_idle(worker):
-    core = worker.node.core
+    core = worker.host.core
     scheduler = core._scheduler
     held = {
         "load": sum(abs(partition.runs.load) for partition in core._partitions.values()),
@@ -20,7 +20,7 @@ def check_idle(worker):
 
 
 def check_empty(log, group):
-    owners = {number: w for w in group.alive for number in w.node.table.partitions}
+    owners = {number: w for w in group.alive for number in w.host.table.partitions}
     for number in range(log.partitions):
         rows = {}
         for record in log.partition(log.topics.of(group.service.name, "state"), number):
@@ -28,5 +28,5 @@ def check_empty(log, group):
         left = [key for key in rows if key != "owner" and not key.startswith("source/")]
         require(not left, "these rows of", group.service.name, "never expire:", left)
         worker = owners[number]
-        require(worker.node.table.partitions[number] == rows, worker.name, "differs from its log")
-        require(worker.node.core.next_due() is None, worker.name, "still has a timer")
+        require(worker.host.table.partitions[number] == rows, worker.name, "differs from its log")
+        require(worker.host.core.next_due() is None, worker.name, "still has a timer")

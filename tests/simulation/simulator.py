@@ -133,7 +133,7 @@ class Simulation:
         source = record.topic, record.partition
         for group in self.groups:
             for worker in group.members:
-                if for_all or source in worker.node.positions:
+                if for_all or source in worker.host.fetched:
                     worker.wake()
 
     def _demand_progress(self):

@@ -10,7 +10,6 @@ import pytest
 from callmesh import Retry
 from callmesh.core.serving.request_log import RequestLog
 from callmesh.core.workflow.instance import Instance
-from callmesh.testing.node import Node
 from simulation import services
 from simulation.auditor import Auditor
 from simulation.group import Group
@@ -106,7 +105,7 @@ def test_a_request_that_a_takeover_fails_is_answered_though_the_worker_then_dies
         if worker.state == "claiming" and replies:
             worker.after_commit = partial(kill, worker)
             if loses_reply:  # as if it had been left for the next transaction
-                for waiting in worker.node._records, worker.node.outbox:
+                for waiting in worker.node._next.records, worker.host.outbox:
                     waiting[:] = [record for record in waiting if record not in replies]
         carry_out(worker, effects)
 
@@ -127,14 +126,14 @@ def break_the_fence(monkeypatch):
 
 
 def break_the_transaction(monkeypatch):
-    cut = Node.cut
+    cut = Worker._cut
 
     def send_records_ahead_of_their_rows(self):
-        self.log.append(self._records)
-        self._records = []
-        return cut(self)
+        self.host.log.append(self.node._next.records)
+        self.node._next.records = []
+        cut(self)
 
-    monkeypatch.setattr(Node, "cut", send_records_ahead_of_their_rows)
+    monkeypatch.setattr(Worker, "_cut", send_records_ahead_of_their_rows)
 
 
 def break_the_duplicate_check(monkeypatch):

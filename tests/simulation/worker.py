@@ -1,18 +1,16 @@
-"""A worker process: the real core in a `Node`, with the timing of `callmesh.kafka.host`."""
+"""A worker process: the real node, with I/O that takes time and can go wrong."""
 
 import math
-from collections import deque
 
 from callmesh.protocol.messages import Failure, Outcome
-from callmesh.testing.node import Node
+from callmesh.testing.host import MemoryHost
 
-_LAZY_COMMIT_SECONDS = 0.2
 # Expiries are far off. Firing them late, together, keeps a seed cheap.
 _FAR_SECONDS = 400.0
 _STOPPED = Outcome(failure=Failure(kind="error", message="it was stopped", retryable=True))
 
 
-class SlowNode(Node):
+class SlowHost(MemoryHost):
     """Its eager replies take a while to arrive."""
 
     def __init__(self, *arguments, **options):
@@ -34,8 +32,9 @@ class Worker:
         self.name = name
         self.group = group
         self.state = "waiting"
-        self.node = SlowNode(group.service, simulation.log, name, **simulation.layout)
-        self.node.clock_skew = simulation.rng.uniform(-simulation.skew, simulation.skew)
+        self.host = SlowHost(group.service, simulation.log, name, **simulation.layout)
+        self.node = self.host.node
+        self.host.clock_skew = simulation.rng.uniform(-simulation.skew, simulation.skew)
         self.stalled_until = 0.0
         self.lagging_until = {}  # by topic and partition
         self.leaving = False
@@ -43,9 +42,7 @@ class Worker:
         self._simulation, self._clock, self._rng = simulation, simulation.clock, simulation.rng
         self._generation = None
         self._running = {}
-        self._finished = deque()
-        self._committed = None
-        self._turn_due = self._committing = self._dirty = False
+        self._turn_due = self._committing = False
         self._alarm = None
 
     def later(self, seconds, action, *arguments):
@@ -67,12 +64,12 @@ class Worker:
             self._end()
             # What had left the process may still arrive, after its successor's replies.
             if self._rng.random() < 0.5:
-                self._clock.after(self._rng.uniform(0, 10), self.node.deliver)
+                self._clock.after(self._rng.uniform(0, 10), self.host.deliver)
             self.group.replace(self)
 
     def _end(self):
         self.state = "dead"
-        self.node.crash()
+        self.host.crash()
 
     # Ownership.
 
@@ -84,7 +81,7 @@ class Worker:
         if self.group.rebalancing:
             self._rejoin()
             return
-        kept = self.node.assign(partitions)
+        kept = self.host.assign(partitions)
         self._clock.note(self.name, "takes", list(partitions), "and keeps its memory of", kept)
         self._simulation.seen["kept partitions"] += len(kept)
         self.state = "claiming"
@@ -93,9 +90,9 @@ class Worker:
     def _let_go(self):
         self._clock.note(self.name, "lets go")
         self.state = "releasing"
-        self.node.core.release(self.node.now)
-        self._dirty = True
-        self._commit_within(0)
+        self.node.stop_serving()
+        self.host.core.release(self.host.now)
+        self._commit_when_due()
 
     def _rejoin(self):
         self.state = "waiting"
@@ -119,54 +116,35 @@ class Worker:
         if self.group.rebalancing and self in self.group.members:
             self._let_go()
             return
-        for _ in range(self._rng.choice([1, 3, 20, 20])):
-            if not self._step():
-                break
-        else:
+        has_more = self._poll()
+        if self.node.take_turn(self.host.now, self._rng.choice([1, 3, 20, 20])) or has_more:
             self.wake()
-        effects = self.node.flush()
-        self._carry_out(effects)
-        self._dirty |= bool(effects.records or effects.commit_soon or self.node.table.changes)
-        self._commit_within(0 if effects.records or effects.commit_soon else _LAZY_COMMIT_SECONDS)
+        self._simulation.seen["full batches"] += self.host.core.is_batch_full
+        self._carry_out(self.host.take_effects())
+        self._commit_when_due()
         self._set_alarm()
 
-    def _step(self):
-        node, core, now = self.node, self.node.core, self.node.now
-        if core.is_batch_full:
-            self._simulation.seen["full batches"] += 1
-            self._dirty = True
-            return False
-        if self._committed is not None:
-            batch, self._committed = self._committed, None
-            core.on_committed(batch, now)
-        elif core.has_backlog:
-            core.fire_timer(now)
-        elif node.directory.silent != self._simulation.silent:
-            node.directory.silent = set(self._simulation.silent)
-            core.on_directory_change(now)
-        elif self._finished:
-            core.on_finished(*self._finished.popleft(), now)
-        else:
-            return node.follow_registry() or self._read_or_fire()
-        return True
-
-    def _read_or_fire(self):
-        """In any order: the host prefers replies, but Kafka may not have handed them over yet."""
-        node, lagging = self.node, self.lagging_until
-        sources = [s for s in node.readable() if lagging.get(s, 0) <= node.log.now]
-        if (not sources or self._rng.random() < 0.5) and node.core.fire_timer(node.now):
-            return True
-        if sources:
-            source = self._rng.choice(sources)
-            self._clock.note(self.name, f"reads {source[0]}[{source[1]}]@{node.positions[source]}")
-            node.consume(source)
-            self._dirty = True
-        return bool(sources)
+    def _poll(self):
+        """Kafka hands partitions over in any order. True if it has held records back."""
+        host, has_more = self.host, False
+        host.follow_registry()
+        if host.directory.silent != self._simulation.silent:
+            host.directory.silent = set(self._simulation.silent)
+            self.node.on_directory_change()
+        places = [p for p in host.fetched if self.lagging_until.get(p, 0) <= host.log.now]
+        self._rng.shuffle(places)
+        for place in places:
+            if host.fetched[place] < len(host.log.partition(*place)) and self._rng.random() < 0.2:
+                has_more = True
+            elif records := host.poll(place, self._rng.choice([1, 20])):
+                self._clock.note(self.name, "fetches", *place, "up to", records[-1].offset)
+                has_more |= host.fetched[place] < len(host.log.partition(*place))
+        return has_more
 
     def _set_alarm(self):
-        due = self.node.core.next_due()
-        if due is not None and due != self._alarm and not self.node.core.is_batch_full:
-            self._alarm, seconds = due, due - self.node.now
+        due = self.node.next_due()
+        if due is not None and due != self._alarm and not self.host.core.is_batch_full:
+            self._alarm, seconds = due, due - self.host.now
             self.later(seconds * 1.5 if seconds > _FAR_SECONDS else seconds, self._on_alarm, due)
 
     def _on_alarm(self, due):
@@ -178,7 +156,7 @@ class Worker:
 
     def _carry_out(self, effects):
         if effects.eager_replies:
-            self.later(self._latency(), self.node.deliver)
+            self.later(self._latency(), self.host.deliver)
         for begin in effects.begin:
             self._begin(begin)
         for execution in effects.stop:
@@ -199,20 +177,21 @@ class Worker:
 
     def _finish(self, execution, outcomes):
         if self._running.pop(execution, None):
-            self._finished.append((execution, outcomes))
+            self.node.on_finished(execution, outcomes)
             self.wake()
 
     # Transactions.
 
-    def _commit_within(self, seconds):
-        if self._dirty and not self._committing:
+    def _commit_when_due(self):
+        seconds = 0 if self.state == "releasing" else self.node.commit_within
+        if seconds is not None and not self._committing:
             self._committing = True
             self.later(seconds, self._cut)
 
     def _cut(self):
         # A takeover can end a request, and its reply must not be parted from its row.
-        self._carry_out(self.node.take_effects())
-        self._committing, self._dirty = True, False
+        self._carry_out(self.host.take_effects())
+        self._committing = True
         self.later(self._latency(), self._commit, self.node.cut(), self.state)
 
     def _commit(self, transaction, cut_while):
@@ -221,24 +200,26 @@ class Worker:
             fault()
             self.later(0, self._commit, transaction, cut_while)
             return
-        self.node.deliver()
+        self.host.deliver()
         if not self.group.accepts(self, self._generation):
             self._simulation.seen["fenced commits"] += 1
             self.die("its commit was fenced")
             return
         self._clock.note(self.name, "commits")
-        self.node.commit(transaction)
+        self.host.commit(transaction)
         if fault := self.after_commit:
             self.after_commit = None
             fault()
-        self.later(self._latency(), self._on_committed, transaction.batch, cut_while)
+        self.later(self._latency(), self._on_committed, transaction, cut_while)
 
-    def _on_committed(self, batch, cut_while):
-        self._committed, self._committing = batch, False
+    def _on_committed(self, transaction, cut_while):
+        self.node.on_committed(transaction)
+        self._committing = False
         if cut_while == "releasing":
             self._rejoin()
             return
         if cut_while == "claiming":
             self.state = "serving"
-        self._commit_within(0)
+            self.node.serve(self.host.now)
+        self._commit_when_due()
         self.wake()

@@ -5,7 +5,8 @@ from sqlite3 import Connection
 
 from pydantic_core import to_json
 
-from callmesh.kafka.cluster import Place, TopicInfo
+from callmesh.kafka.cluster import TopicInfo
+from callmesh.protocol.records import Place
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.letters import Handled
 from callmesh.protocol.names import Topics

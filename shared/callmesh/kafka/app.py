@@ -39,7 +39,7 @@ class WorkerApp(HostedApp):
             value_serializer="raw",
         )
         table = self.Table("state", key_type=bytes, value_type=bytes)
-        self.host = Host(connection, table, cast(Store, table.data), resources, monitor, fail)
+        self.host = Host(connection, cast(Store, table.data), resources, monitor, fail)
         lanes = [connection.topic(lane) for lane in ("requests", "replies", "control")]
         # Faust sees only a poll's empty value. The core decodes the records.
         topics = self.topic(
@@ -64,7 +64,7 @@ class WorkerApp(HostedApp):
         self.host.on_tick()
 
     async def _beat(self, *_: Any) -> None:
-        if self.host.serving:
+        if self.host.node.serving:
             self.host.connection.send_heartbeat(self.host.core.open_breakers)
 
     async def crash(self, reason: BaseException) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 from confluent_kafka import (
@@ -23,6 +23,7 @@ from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.negotiation import TopicPlan, negotiate, plain_plans, replica_count
 from callmesh.kafka.refusals import handshake_refusal, is_invalid, refusal_of
+from callmesh.protocol.records import Place
 
 T = TypeVar("T")
 log = logging.getLogger("callmesh.topics")
@@ -42,11 +43,6 @@ _NOT_TOLD = (
 )
 _LOOK_SECONDS = 1.0, 5.0  # for a first answer; a refused login is told after each
 _LOOK_SECONDS_IN_SILENCE = (4.0,) * 6  # a busy broker is slow to shake hands and to log us in
-
-
-class Place(NamedTuple):
-    topic: str
-    partition: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,36 +3,26 @@
 import logging
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
+from callmesh.core.node.node import Transaction
 from callmesh.core.state.table import Changes
 from callmesh.errors import SetupError
 from callmesh.kafka.clients import Clients, begin_transactions, produce
-from callmesh.kafka.cluster import Place
 from callmesh.kafka.destinations import Destinations
 from callmesh.kafka.outbox import Outbox
 from callmesh.kafka.refusals import denied, is_denial
 from callmesh.kafka.sender import Receipt
 from callmesh.kafka.stragglers import Stragglers
 from callmesh.kafka.topic_ids import TopicIds
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 
 log = logging.getLogger("callmesh.worker")
 
 _STEP_SECONDS = 30.0
 _ABORT_SECONDS = 2.0
-
-
-@dataclass(slots=True)
-class Batch:
-    records: list[Record] = field(default_factory=list)
-    outside_replies: list[Record] = field(default_factory=list)
-    eager_replies: Receipt = field(default_factory=Receipt)
-    rows: Changes = field(default_factory=dict)
-    offsets: dict[Place, int] = field(default_factory=dict)
 
 
 class Committer:
@@ -53,12 +43,12 @@ class Committer:
         # For each partition, the changelog's offset just past our last `owner` row.
         self.written_up_to: dict[int, int] = {}
 
-    def commit(self, batch: Batch, generation: Any) -> None:
+    def commit(self, batch: Transaction, eager_replies: Receipt, generation: Any) -> None:
         """After any exception the worker's memory is ahead of Kafka, and must not be used."""
         if not batch.offsets:
             raise ValueError("without an offset, librdkafka would skip the fence")
         # 1. A row may say that a request is answered only once its reply is safe.
-        batch.eager_replies.wait()
+        eager_replies.wait()
         records, substitutes = self._outbox.sort(batch.records)
         outside_replies, more_substitutes = self._outbox.sort(batch.outside_replies)
         substitutes += more_substitutes

@@ -13,13 +13,13 @@ from urllib.parse import quote
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.table import apply_change
 from callmesh.errors import SetupError
-from callmesh.kafka.cluster import Cluster, Place
+from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.destinations import partitions_of
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
 from callmesh.protocol.events import Event
 from callmesh.protocol.messages import Request, decode_message
 from callmesh.protocol.names import partition_of
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import JobRow, RunRow, decode_row, row_key
 from callmesh.protocol.values import BadValue
 from callmesh.views.letters import Letter, open_letters

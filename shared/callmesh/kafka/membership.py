@@ -7,8 +7,8 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from callmesh.kafka.clients import Clients
-from callmesh.kafka.cluster import Place
 from callmesh.kafka.reader import poll, raise_if_lasting
+from callmesh.protocol.records import Place
 
 _POLL_SECONDS = 0.1
 

@@ -9,9 +9,9 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Message, Top
 
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import record_of
-from callmesh.kafka.cluster import Cluster, Place
+from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.refusals import denied, is_denial
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 
 BEGINNING = OFFSET_BEGINNING
 _POLL_RECORDS = 500

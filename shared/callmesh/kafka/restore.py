@@ -7,11 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from callmesh.core.state.table import apply_change
-from callmesh.kafka.cluster import Cluster, Place
+from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.reader import BEGINNING, Reader
-from callmesh.kafka.topic_ids import TopicChanged
 from callmesh.kafka.tuning import DAY_MS, number_in
+from callmesh.protocol.records import Place, TopicChanged
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,8 @@ from faust.types import TP
 from callmesh.core.state.table import PartitionedRows
 from callmesh.kafka.membership import Assignment
 from callmesh.kafka.restore import restore
-from callmesh.kafka.topic_ids import TopicChanged
 from callmesh.kafka.transport import HostedApp
+from callmesh.protocol.records import TopicChanged
 
 log = logging.getLogger("callmesh.worker")
 

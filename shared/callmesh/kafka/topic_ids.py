@@ -23,7 +23,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from callmesh.errors import SetupError
-from callmesh.kafka.cluster import Cluster, Place, TopicInfo
+from callmesh.kafka.cluster import Cluster, TopicInfo
+from callmesh.protocol.records import Place, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 
 log = logging.getLogger("callmesh.worker")
@@ -32,10 +33,6 @@ _LABEL = "callmesh.topic-id="
 # A broker can be behind on which topics and partitions exist, so one answer proves no absence.
 _SECOND_LOOKS = 5
 _LOOK_SECONDS = 0.2
-
-
-class TopicChanged(Exception):
-    """A topic was grown, compacted too soon, or deleted, under a running worker."""
 
 
 class TopicIds:

@@ -16,10 +16,9 @@ from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
 from callmesh.kafka.clients import record_of
-from callmesh.kafka.cluster import Place
 from callmesh.kafka.host import Host
 from callmesh.kafka.membership import Assignment, Membership
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 
 _CROWDED_WAIT_SECONDS = 0.005
 
@@ -106,7 +105,7 @@ class Consumer(base.Consumer):
                 await self._stream(polled.messages)
             if polled.messages or polled.at_end:
                 host.on_polled(polled.at_end)
-            while not host.wants_records and not self._leaving:  # noqa: ASYNC110
+            while not host.node.wants_records and not self._leaving:  # noqa: ASYNC110
                 await asyncio.sleep(_CROWDED_WAIT_SECONDS)
 
     async def _stream(self, messages: list[Any]) -> None:

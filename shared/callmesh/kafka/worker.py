@@ -21,9 +21,9 @@ from callmesh.kafka.connection import Connection
 from callmesh.kafka.host import Host
 from callmesh.kafka.membership import Evicted
 from callmesh.kafka.reader import Follower
-from callmesh.kafka.topic_ids import TopicChanged
 from callmesh.kafka.watchdog import LoopBlocked, Watchdog
 from callmesh.monitoring.monitor import Monitor
+from callmesh.protocol.records import TopicChanged
 from callmesh.protocol.rows import UnreadableRow
 from callmesh.runtime.resources import open_resources
 from callmesh.service import Service

@@ -17,6 +17,7 @@ from callmesh.core.state.observations import (
     Observation,
     Queued,
     RunState,
+    WaitedInKafka,
 )
 from callmesh.protocol.messages import Status
 from callmesh.service import Service
@@ -85,6 +86,8 @@ class Metrics(Collector):
                 _series(self._counted[what], *self._label(capability)).inc()
             case Queued(capability, seconds):
                 _series(self._queue, *self._label(capability)).observe(max(seconds, 0))
+            case WaitedInKafka(seconds):
+                self._topic_wait.observe(max(seconds, 0))
             case Ended():
                 self._observe_end(observation)
 
@@ -92,9 +95,6 @@ class Metrics(Collector):
         """What this service's runs could call."""
         if self._service._workflows:
             self._start_at_zero("call", capabilities)
-
-    def note_topic_wait(self, seconds: float) -> None:
-        self._topic_wait.observe(max(seconds, 0))
 
     def note_commit(self, seconds: float) -> None:
         self._commits.observe(seconds)

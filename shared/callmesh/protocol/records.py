@@ -10,6 +10,15 @@ _RECORD_OVERHEAD = 128
 _HEADER_OVERHEAD = 10
 
 
+class TopicChanged(Exception):
+    """A topic was grown, compacted too soon, or deleted, under a running worker."""
+
+
+class Place(NamedTuple):
+    topic: str
+    partition: int
+
+
 class Record(NamedTuple):
     topic: str
     partition: int | None  # None leaves the choice to the key
@@ -18,6 +27,10 @@ class Record(NamedTuple):
     headers: Headers = ()
     offset: int = -1
     timestamp: float = 0.0
+
+    @property
+    def place(self) -> Place:
+        return Place(self.topic, self.partition or 0)
 
     def header(self, name: str) -> bytes | None:
         """The last header of that name, as Kafka's own clients read it."""

@@ -37,8 +37,8 @@ from callmesh.protocol.retry import Retry
 from callmesh.protocol.values import BadValue
 from callmesh.runtime.resources import Resources, open_resources
 from callmesh.service import Service
+from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
-from callmesh.testing.node import Node
 from callmesh.testing.worker import MemoryWorker
 from callmesh.views.questions import Question, all_questions
 from callmesh.views.runs import RunView, open_work
@@ -272,14 +272,14 @@ class Mesh:
     def _launch(
         self, service: Service, fake_loop: RunLoop | None = None, *, register: bool = True
     ) -> None:
-        node = Node(service, self._log, f"worker-{next(self._numbers)}", **self._options)
+        host = MemoryHost(service, self._log, f"worker-{next(self._numbers)}", **self._options)
         if register:
-            node.register()
+            host.register()
             for stand_in in self._stand_ins.values():  # calls go to whoever registered last
                 if stand_in is not service:
-                    self._workers[stand_in.name].node.register()
+                    self._workers[stand_in.name].host.register()
         resources = self._resources.get(service.name, {})
-        self._workers[service.name] = MemoryWorker(node, resources, fake_loop, self._always_crash)
+        self._workers[service.name] = MemoryWorker(host, resources, fake_loop, self._always_crash)
 
     def _crash(self, name: str) -> None:
         if worker := self._workers.pop(name, None):
@@ -303,7 +303,7 @@ class Mesh:
         return [
             (name, partition, rows)
             for name, worker in self._workers.items()
-            for partition, rows in worker.node.table.partitions.items()
+            for partition, rows in worker.host.table.partitions.items()
         ]
 
     def _work(self) -> list[RunView]:
@@ -323,7 +323,7 @@ class Mesh:
                 )
                 self._log.now += 0 if finished else _REAL_TICK_SECONDS
                 continue
-            dues = [worker.node.core.next_due() for worker in self._workers.values()]
+            dues = [worker.host.node.next_due() for worker in self._workers.values()]
             due = min(filter(None, [*dues, self._fake_loop.next_timer()]), default=None)
             if due is None or (until is not None and due > until):
                 return

@@ -1,4 +1,4 @@
-"""A node together with its agents' handlers."""
+"""A node on the in-memory log, together with its agents' handlers."""
 
 import asyncio
 from collections import Counter
@@ -13,30 +13,31 @@ from callmesh.protocol.rows import EntryRow, Row, RunRow, decode_row
 from callmesh.runtime.handlers import Handlers
 from callmesh.runtime.logs import warn
 from callmesh.runtime.resources import Resources
-from callmesh.testing.node import Node
+from callmesh.testing.host import MemoryHost
 
 
 class MemoryWorker:
     """Handlers run on `fake_loop` if there is one, and otherwise on the test's own loop."""
 
     def __init__(
-        self, node: Node, resources: Resources, fake_loop: RunLoop | None, always_crash: bool
+        self, host: MemoryHost, resources: Resources, fake_loop: RunLoop | None, always_crash: bool
     ) -> None:
-        self.node = node
+        self.host = host
         self.is_due_to_crash = False
         self.counts: Counter[str] = Counter()
         self._always_crash = always_crash
         self._fake_loop = fake_loop
         self._finished: list[tuple[str, list[Outcome]]] = []
         self._handlers = Handlers(
-            node.service,
+            host.service,
             resources,
-            clock=lambda: node.log.now,
+            clock=lambda: host.log.now,
             on_event=self._on_event,
             on_finished=lambda *ended: self._finished.append(ended),
         )
         self._events: list[Event] = []
-        node.assign(range(node.log.partitions))
+        host.assign(range(host.log.partitions))
+        host.node.serve(host.now)
 
     @property
     def real_tasks(self) -> list[asyncio.Task[list[Outcome]]]:
@@ -44,22 +45,21 @@ class MemoryWorker:
 
     def work(self) -> bool:
         """Handles what is waiting, in one transaction. False if nothing was."""
-        node, core, now = self.node, self.node.core, self.node.log.now
-        worked = node.follow_registry() or bool(self._finished)
-        # Handlers' threads add to this list, so only this thread touches the log.
+        host, node, now = self.host, self.host.node, self.host.now
+        worked = host.follow_registry() | host.poll_all() | bool(self._finished)
+        # Handlers' threads add to these lists, so only this thread touches the log and the node.
         while self._events:
-            node.log.append([self._events.pop(0).record(node.log.topics, node.log.partitions)])
+            host.log.append([self._events.pop(0).record(host.log.topics, host.log.partitions)])
         while self._finished:
-            core.on_finished(*self._finished.pop(0), now)
-        while not self._must_crash() and (sources := node.readable()):
-            node.consume(sources[0])
+            node.on_finished(*self._finished.pop(0))
+        while not self._must_crash() and node.step(now):
             worked = True
-        worked |= not self._must_crash() and core.fire_timer(now)
         if self._must_crash():
             # As if in good order, or the next owner would suspect the workflow of killing it.
-            core.release(now)
+            node.core.release(now)
             self.is_due_to_crash = True
-        effects = node.flush()
+        node.core.dispatch(now)
+        effects = host.take_effects()
         for warning in effects.warnings:
             warn(warning)
         self.counts.update(each.what for each in effects.observations if isinstance(each, Counted))
@@ -67,19 +67,19 @@ class MemoryWorker:
             self._on_handlers_loop(partial(self._handlers.begin, begin))
         for execution in effects.stop:
             self._on_handlers_loop(partial(self._handlers.stop, execution))
-        transaction = node.cut()
-        node.commit(transaction)
-        core.on_committed(transaction.batch, now)
-        return worked or effects.commit_soon or bool(transaction.records or effects.begin)
+        if node.commit_within is None:
+            return worked or bool(effects.begin)
+        host.cut_and_commit()
+        return True
 
     def crash(self) -> list[asyncio.Task[list[Outcome]]]:
         """Returns the real tasks that are still unwinding."""
         self._on_handlers_loop(self._handlers.stop_all)
-        self.node.crash()
+        self.host.crash()
         return self.real_tasks
 
     def _must_crash(self) -> bool:
-        changes = self.node.table.changes if self._always_crash else {}
+        changes = self.host.table.changes if self._always_crash else {}
         return any(key.startswith("entry/") and self._is_progress(at, key) for at, key in changes)
 
     def _is_progress(self, partition: int, entry_key: str) -> bool:
@@ -90,7 +90,7 @@ class MemoryWorker:
         return not (is_suspect or (isinstance(run, RunRow) and run.parked))
 
     def _row(self, partition: int, key: str) -> Row | None:
-        value = self.node.table.get((partition, key))
+        value = self.host.table.get((partition, key))
         return decode_row(key, value) if value else None
 
     def _on_event(self, event: Event) -> None:

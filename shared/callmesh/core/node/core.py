@@ -1,8 +1,7 @@
-"""The core of one worker. The Kafka host and the test kit both drive this.
+"""One worker's partitions, and what each kind of input does to them.
 
-A host feeds it inputs, each with the time, and then takes the effects. It commits the rows that
-changed, the effects' records and the input offsets together, or starts afresh. It
-gives no input while the batch is full, and only timers while there is a backlog.
+`node.py` chooses the order of the inputs. It gives none while the batch is full, and only timers
+while there is a backlog.
 """
 
 import itertools

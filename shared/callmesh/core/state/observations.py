@@ -25,6 +25,12 @@ class Queued(NamedTuple):
     seconds: float
 
 
+class WaitedInKafka(NamedTuple):
+    """New work was read, this long after it was written."""
+
+    seconds: float
+
+
 class Ended(NamedTuple):
     """A run or an agent's work, as its service saw it; or a call, as the calling run did."""
 
@@ -37,7 +43,7 @@ class Ended(NamedTuple):
     topic: str | None = None
 
 
-Observation = Counted | Queued | Ended
+Observation = Counted | Queued | WaitedInKafka | Ended
 
 
 class Notice(NamedTuple):

@@ -8,7 +8,7 @@ _HIGH_RECORDS = 2000
 _HIGH_BYTES = 8_000_000
 
 
-class Lane:
+class RecordQueue:
     """Reports itself crowded from a high mark down to half of it, so that pausing is rare."""
 
     def __init__(self) -> None:
@@ -31,10 +31,3 @@ class Lane:
         if len(self._records) <= _HIGH_RECORDS // 2 and self._bytes <= _HIGH_BYTES // 2:
             self.crowded = False
         return record
-
-
-class Inbox:
-    def __init__(self) -> None:
-        self.open_work = Lane()  # replies and control: never paused
-        self.new_work = Lane()  # requests and input: paused while crowded
-        self.unchecked = Lane()  # input, until its topic's id has been checked: paused likewise

@@ -1,34 +1,26 @@
-"""One worker on the in-memory log. It keeps the Kafka host's rules, and has no timing."""
+"""Does a node's I/O on the in-memory log. It has no timing of its own."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 
 from callmesh.core.node.announce import registrations, rivalries
-from callmesh.core.node.core import Core
+from callmesh.core.node.node import Node, Transaction
 from callmesh.core.node.undelivered import substitute_for
-from callmesh.core.state.batch import MAX_BATCH_BYTES, BatchSize
+from callmesh.core.state.batch import MAX_BATCH_BYTES
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Notice
 from callmesh.core.state.table import PartitionedRows, apply_change
 from callmesh.core.state.world import Layout
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.runtime.logs import warn
 from callmesh.service import Service
 from callmesh.testing.log import MemoryLog, end_of
 
 _STAND_IN = "stand-in-"
+_POLL_RECORDS = 500
 
 
-@dataclass
-class Transaction:
-    batch: int
-    records: list[Record]
-    offsets: dict[tuple[str, int], int]
-    afterwards: list[Record] = field(default_factory=list)
-
-
-class Node:
+class MemoryHost:
     def __init__(
         self,
         service: Service,
@@ -51,15 +43,13 @@ class Node:
             input_topic_ids={topic: topic for topic in self.inputs},
             **options,  # type: ignore[arg-type]
         )
-        size = BatchSize(self.table, max_batch_bytes)
-        self.core = Core(service, layout, self.table, self.directory, size)
-        self.positions: dict[tuple[str, int], int] = {}
+        self.node = Node(service, layout, self.table, self.directory, max_batch_bytes)
+        self.core = self.node.core
+        self.fetched: dict[Place, int] = {}
         self.clock_skew = 0.0
         self._state_topic = log.topics.of(service.name, "state")
         self._written_up_to: dict[int, int] = {}
         self._registry_position = 0
-        self._records: list[Record] = []
-        self._afterwards: list[Record] = []
 
     @property
     def now(self) -> float:
@@ -80,11 +70,11 @@ class Node:
         records = self.log.partition(self.log.topics.registry, 0)[self._registry_position :]
         self._registry_position += len(records)
         if sum(map(self.directory.apply, records)):
-            self.core.on_directory_change(self.now)
+            self.node.on_directory_change()
         return bool(records)
 
     def assign(self, partitions: Collection[int]) -> list[int]:
-        """Restores the partitions. Returns those kept instead, as nobody else wrote to them."""
+        """Restores and claims the partitions. Returns those whose memory could be kept."""
         log, name = self.log, self.service.name
         keep = [
             number
@@ -92,55 +82,42 @@ class Node:
             if number in partitions and self._written_up_to.get(number) == self._end_of(number)
         ]
         for number in [number for number in self.table.partitions if number not in keep]:
-            self.core.drop(number)
-            del self.table.partitions[number]
+            self.node.drop(number)
         self.follow_registry()
         topics = [log.topics.of(name, lane) for lane in ("replies", "control", "requests")]
-        self.positions = {
-            (topic, number): log.committed.get((name, topic, number), 0)
+        self.fetched = {
+            Place(topic, number): log.committed.get((name, topic, number), 0)
             for topic in topics + self.inputs
             for number in partitions
         }
-        for number in partitions:
-            if number not in keep:
-                rows = self.table.partitions[number] = {}
-                for record in log.partition(self._state_topic, number):
-                    apply_change(rows, record.key, record.value)
-                self.core.adopt(number, rows, self.now)
-        self.core.claim(self.now)
+        restored: dict[int, dict[str, bytes]] = {n: {} for n in partitions if n not in keep}
+        for number, rows in restored.items():
+            for record in log.partition(self._state_topic, number):
+                apply_change(rows, record.key, record.value)
+        self.node.claim(restored, self.fetched, self.now)
         return keep
 
     def _end_of(self, partition: int) -> int:
         return end_of(self.log.partition(self._state_topic, partition))
 
-    def readable(self) -> list[tuple[str, int]]:
-        """The partitions with a record that this worker would take now."""
-        if self.core.is_batch_full or self.core.has_backlog:
-            return []
-        full = self.core.is_full
-        return [
-            source
-            for source, position in self.positions.items()
-            if position < len(self.log.partition(*source))
-            and not (full and self.core.is_new_work(source[0]))
-        ]
+    def poll(self, place: Place, most: int = _POLL_RECORDS) -> list[Record]:
+        """Hands the node what it would accept now of one partition."""
+        log, start, records = self.log.partition(*place), self.fetched[place], []
+        if self.node.wants_records and not self.node.is_paused(place.topic):
+            records = log[start : start + most]
+        for record in records:
+            self.node.on_record(record)
+        self.fetched[place] += len(records)
+        if self.fetched[place] >= len(log):
+            self.node.on_read_to_end([place])
+        return records
 
-    def consume(self, source: tuple[str, int]) -> Record:
-        record = self.log.partition(*source)[self.positions[source]]
-        self.positions[source] += 1
-        self.core.on_record(record, self.now)
-        return record
-
-    def flush(self) -> Effects:
-        self.core.dispatch(self.now)
-        return self.take_effects()
+    def poll_all(self) -> bool:
+        return sum(len(self.poll(place)) for place in self.fetched) > 0
 
     def take_effects(self) -> Effects:
-        """Sends what goes at once, and keeps the rest for the next transaction."""
-        effects = self.core.take_effects()
+        effects = self.node.take_effects()
         self.send_at_once(effects)
-        self._records += effects.records
-        self._afterwards += effects.outside_replies
         return effects
 
     def send_at_once(self, effects: Effects) -> None:
@@ -154,23 +131,24 @@ class Node:
                 record, _ = substitute_for(record, why, *writer, self.now, number)
             self.log.append([record])
 
-    def cut(self) -> Transaction:
-        rows = [
-            Record(self._state_topic, partition, key.encode(), value)
-            for (partition, key), value in self.table.take_changes().items()
-        ]
-        cut = Transaction(
-            self.core.end_batch(), self._records + rows, dict(self.positions), self._afterwards
-        )
-        self._records, self._afterwards = [], []
-        return cut
-
     def commit(self, transaction: Transaction) -> None:
-        self._send(transaction.records)
-        for (topic, partition), offset in transaction.offsets.items():
-            self.log.committed[self.service.name, topic, partition] = offset
+        self._send(self.records_of(transaction))
+        for place, offset in transaction.offsets.items():
+            self.log.committed[self.service.name, *place] = offset
         self._written_up_to = {number: self._end_of(number) for number in self.table.partitions}
-        self._send(transaction.afterwards)
+        self._send(transaction.outside_replies)
+
+    def records_of(self, transaction: Transaction) -> list[Record]:
+        return transaction.records + [
+            Record(self._state_topic, partition, key.encode(), value)
+            for (partition, key), value in transaction.rows.items()
+        ]
+
+    def cut_and_commit(self) -> Transaction:
+        transaction = self.node.cut()
+        self.commit(transaction)
+        self.node.on_committed(transaction)
+        return transaction
 
     def crash(self) -> None:
         """Loses all memory. The node is of no further use."""
