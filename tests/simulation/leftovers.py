@@ -8,7 +8,7 @@ def check_idle(worker):
     core = worker.host.core
     scheduler = core._scheduler
     held = {
-        "load": sum(abs(partition.runs.load) for partition in core._partitions.values()),
+        "load": sum(abs(partition.runs.load.runs) for partition in core._partitions.values()),
         "runs": sum(len(partition.runs._open) for partition in core._partitions.values()),
         "instances": len(core._instances._live),
         "bytes of jobs": scheduler._open_bytes,

@@ -31,7 +31,7 @@ from callmesh.settings import Settings
 log = logging.getLogger("callmesh.worker")
 
 _REMINDER_SECONDS = 60.0
-# Nothing waits on an event, so they travel in company, and cannot crowd out a reply.
+# Nothing waits on an event, so they are batched on a producer of their own, away from replies.
 _EVENT_LINGER_MS = 30
 
 

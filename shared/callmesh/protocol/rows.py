@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from callmesh.protocol.base import FORMAT_VERSION, Part, Time, Traceback, Usage, Versioned
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.headers import ReplyAddress
+from callmesh.protocol.lifecycles import CallState
 from callmesh.protocol.messages import Answer, Cancel, Failure, Outcome, Request, Signal, Turn
 from callmesh.protocol.names import Lane
 from callmesh.protocol.retry import Retry
@@ -161,16 +162,6 @@ class Route(Part):
     lane: Lane
     partition: int
     workflow: bool = False
-
-
-CallState = Literal[
-    "unrouted",  # nobody serves the capability, or it is paused
-    "unfunded",  # other calls have reserved the budget
-    "sent",
-    "backoff",
-    "unavailable",  # waits for the capability to come back, using no attempt
-    "held",  # dead-lettered, and open for a redrive
-]
 
 
 class Scope(Part):

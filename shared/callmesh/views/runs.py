@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from callmesh.protocol.lifecycles import CALL, RUN
 from callmesh.protocol.messages import Result
 from callmesh.protocol.rows import CallRow, JobRow, QuestionRow, RunRow, decode_row, entry_key
 
@@ -109,19 +110,12 @@ def status_of(
         return "running", f"attempt {row.request.attempt}"
     if calls:
         return "waiting", f"for {calls[0].request.capability}, which is itself waiting"
-    if not begun or row.failed_at is not None:
-        return "waiting", "for its turn"
-    return "waiting", "for a timer or a signal"
+    return "waiting", RUN.states["begun" if begun and row.failed_at is None else "queued"]
 
 
 def describe_call(call: CallRow) -> str:
-    name = call.request.capability
-    last = call.tries.failures[-1].message if call.tries.failures else ""
-    return {
-        "sent": f"calling {name}",
-        "unrouted": f"{name} is paused, or nobody serves it",
-        "unfunded": f"{name} waits for other calls to free some of the budget",
-        "backoff": f"will retry {name}: {last}",
-        "unavailable": f"until {name} is back: {last}",
-        "held": f"{name} needs a redrive of dead letter {call.letter_id}: {last}",
-    }[call.state]
+    return CALL.states[call.state].format(
+        callee=call.request.capability,
+        failure=call.tries.failures[-1].message if call.tries.failures else "",
+        letter=call.letter_id,
+    )

@@ -1,4 +1,10 @@
-"""Decides when a worker's agents run: concurrency, batches, rates and attempt timeouts."""
+"""Decides when a worker's agents run: concurrency, batches, rates and attempt timeouts.
+
+A handler holds its slot until the host reports its end, even after it has been told to stop, or a
+handler that ignores cancellation would break the concurrency limit. A start that may kill the
+worker, or that spends from a budget, is committed before the handler begins, so that the next owner
+knows of it.
+"""
 
 import itertools
 from collections import OrderedDict

@@ -1,5 +1,8 @@
 """Keeps a run's calls within its budgets: reserves before an attempt, and charges after it.
 
+What is charged plus what is reserved never passes a limit, and an attempt that reports nothing is
+charged its whole reservation. Otherwise parallel calls, or one whose worker died, could overspend.
+
 This is below the journal, like retries. A run sees only a call that fails with kind `budget`.
 """
 

@@ -1,6 +1,11 @@
 """The caller's side of a call: routing, timeouts, retries, fallbacks and holds.
 
-All of this is below the journal. A run sees only how each call ends.
+A call ends once. Its row is written in the transaction that sends its request, and deleted in the
+one that gives its run the outcome, so a late or repeated reply finds no call. A failure counts only
+if it answers the attempt that is out: an older one would use up a retry that is still running.
+
+All of this is below the journal. A run sees only how each call ends, so these policies can change
+under open runs.
 """
 
 from collections.abc import Callable
@@ -8,17 +13,20 @@ from functools import partial
 
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.calling.budgets import Budgets, ends_at, scopes_for, share_in, used_up
+from callmesh.core.calling.fallbacks import Fallbacks
+from callmesh.core.calling.open_calls import OpenCalls
 from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
 from callmesh.core.calling.routes import delay_of, report_unserved, request_record
 from callmesh.core.outside import control_record
 from callmesh.core.state.batch import AT_ONCE
-from callmesh.core.state.observations import Census, Ended
+from callmesh.core.state.observations import Ended
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.traces import span_of_call, span_of_work
 from callmesh.core.workflow.commands import RunId, StartCall, run_of
 from callmesh.protocol.base import add_usage
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.letters import FailedCall
+from callmesh.protocol.lifecycles import CALL, CallMove
 from callmesh.protocol.messages import (
     Addressed,
     Cancel,
@@ -35,12 +43,10 @@ from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import (
     CallEnded,
     CallRow,
-    CallState,
     Delayed,
     Route,
     RunRow,
     Tries,
-    row_key,
 )
 from callmesh.protocol.values import preview
 from callmesh.workflow_context import DefaultTimeout
@@ -62,6 +68,7 @@ class Calls:
         on_wait_changed: Callable[[RunId], None],
         is_paused: Callable[[RunId], bool],
     ) -> None:
+        self.open = OpenCalls(state)
         self.budgets = Budgets(state, self._send)
         self._state = state
         self._world = state.world
@@ -69,27 +76,12 @@ class Calls:
         self._on_entry = on_entry
         self._on_wait_changed = on_wait_changed
         self._is_paused = is_paused
-        self._open: dict[str, CallRow] = {}
-        self._of_run: dict[RunId, dict[str, CallRow]] = {}
+        self._fallbacks = Fallbacks(state.world.directory, breakers)
         self._told_unserved: dict[str, str] = {}  # the capability last named, by open call
-
-    def any_out(self, run: RunId) -> bool:
-        calls = self._of_run.get(run, {}).values()
-        return any(call.state != "held" and not call.idle for call in calls)
-
-    def any_held(self, run: RunId) -> bool:
-        calls = self._of_run.get(run, {}).values()
-        return any(call.state in ("held", "unavailable") for call in calls)
-
-    def count_into(self, census: Census) -> None:
-        for call in self._open.values():
-            # A workflow may be meant to take days. Its own service reports the calls it waits on.
-            if not (call.idle or (call.state == "sent" and call.route and call.route.workflow)):
-                census.note_wait(call.request.capability, self._world.now - call.started_at)
 
     def tell_children(self, run: RunId, message: Steering) -> None:
         """Sends a copy to each workflow that the run is waiting for."""
-        for call in self._of_run.get(run, {}).values():
+        for call in self.open.of(run):
             if call.state == "sent" and call.route and call.route.workflow:
                 to = {"capability": call.request.capability, "call_id": call.request.call_id}
                 self._steer(call.route, message.model_copy(update=to | {"relayed": False}))
@@ -125,7 +117,7 @@ class Calls:
         self._world.event("called", request, input=shown)
         self._track(call)
         if command.paced:
-            self._save(call, "unrouted")
+            self._save(call, "look for a server")
             self._retry_at(call, AT_ONCE)
         else:
             self._dispatch(call)
@@ -142,22 +134,22 @@ class Calls:
             self._retry_at(call, call.tries.retry_at or self._world.now)
 
     def cancel(self, call_id: str, reason: str) -> None:
-        if call := self._open.get(call_id):
+        if call := self.open.get(call_id):
             self._cancel_attempt(call, reason)
             failure = Failure(kind="cancelled", message=reason)
             self._close(call, failure)
             self._world.event("ended", call.request, failure=failure)
 
     def cancel_all(self, run: RunId) -> None:
-        for call_id in list(self._of_run.get(run, ())):
-            self.cancel(call_id, "the calling run ended")
+        for call in list(self.open.of(run)):
+            self.cancel(call.request.call_id, "the calling run ended")
 
     def drop(self) -> None:
-        for call in self._open.values():
+        for call in self.open:
             self._stop_waiting(call)
 
     def on_reply(self, reply: Reply) -> None:
-        call = self._open.get(reply.call_id)
+        call = self.open.get(reply.call_id)
         if call is None:
             self._world.count("late_replies", reply.capability)
         elif reply.failure is None:
@@ -174,13 +166,13 @@ class Calls:
             self._world.count("late_replies", reply.capability)
 
     def on_idle(self, message: Idle) -> None:
-        call = self._open.get(message.call_id)
+        call = self.open.get(message.call_id)
         if call and call.state == "sent" and message.turn == call.request.turn:
             self._set_idle(call, message.idle)
-            self._save(call, "sent")
+            self._save(call)
 
     def on_release(self, release: Release) -> None:
-        call = self._open.get(release.call_id)
+        call = self.open.get(release.call_id)
         if call is None or call.state != "held" or call.letter_id != release.letter_id:
             return
         if release.action == "discard":
@@ -188,16 +180,16 @@ class Calls:
             self._end(call, None, failure.model_copy(update={"dead_lettered": True}))
             return
         self._restart_clock(call)
-        call.letter_id, call.state = None, "unrouted"
+        call.letter_id, call.state = None, CALL.after(call.state, "be redriven")
         if call.tries.failures[-1].kind == "budget":
             call.scopes = []  # the operator has overruled it
-        self._move(call, call.choices[0])
+        self._switch_to(call, call.choices[0])
         self._track(call)
         self._dispatch(call)
         self._on_wait_changed(run_of(call))
 
     def on_directory_change(self) -> None:
-        for call in self._open.values():
+        for call in self.open:
             self._watch(call)
             self._reroute_at(call, AT_ONCE)
 
@@ -211,7 +203,7 @@ class Calls:
             call.request.capability
         ):
             return True
-        return call.state != "held" and self._is_abandoned(call)
+        return call.state != "held" and self._fallbacks.is_abandoned(call)
 
     def _reroute(self, call: CallRow) -> None:
         if self._can_move(call):
@@ -224,10 +216,12 @@ class Calls:
     def _dispatch(self, call: CallRow) -> None:
         self._stop_waiting(call)
         self._tell_if_unserved(call)
-        if not self._is_usable(call.request.capability) and (other := self._usable_fallback(call)):
+        if not self._fallbacks.is_usable(call.request.capability) and (
+            other := self._fallbacks.first_usable(call)
+        ):
             why = f"{call.request.capability} is not available; trying {other}"
             self._world.event("retrying", call.request, text=why)
-            self._move(call, other)
+            self._switch_to(call, other)
         breaker = self._breakers[call.request.capability]
         if call.state == "unavailable" and breaker.is_open:
             breaker.wait(call.request.call_id, partial(self._send, call))
@@ -240,7 +234,9 @@ class Calls:
             is_new = self._told_unserved.get(request.call_id) != request.capability
             self._told_unserved[request.call_id] = request.capability
             # With a fallback it does not wait, and the move has an event of its own.
-            report_unserved(self._world, request, event=is_new and not self._usable_fallback(call))
+            report_unserved(
+                self._world, request, event=is_new and not self._fallbacks.first_usable(call)
+            )
 
     def _send(self, call: CallRow) -> None:
         request = call.request
@@ -248,7 +244,7 @@ class Calls:
         call.tries.retry_at = None
         if server is None:
             self.budgets.leave_line(call)
-            self._save(call, "unrouted")
+            self._save(call, "look for a server")
             return
         if call.scopes and not self._fund(call, server):
             return
@@ -263,14 +259,14 @@ class Calls:
             pause = PauseRun(capability=request.capability, call_id=request.call_id, paused=True)
             self._steer(call.route, pause)
         self._world.effects.records.append(request_record(self._state, call))
-        self._save(call, "sent")
+        self._save(call, "go out")
 
     def _fund(self, call: CallRow, server: Registration) -> bool:
         grant = self.budgets.reserve(call, server)
         if isinstance(grant, Budget):
             return True
         if call.state != "unfunded":
-            self._save(call, "unfunded")
+            self._save(call, "wait for budget")
         if grant is not None:
             self.budgets.leave_line(call)
             # By a timer: the run may be in the middle of the step that made this call.
@@ -298,25 +294,10 @@ class Calls:
         record = control_record(self._world.topics, route.service, route.partition, message)
         self._world.effects.records.append(record)
 
-    # Choosing among fallbacks.
-
-    def _is_usable(self, capability: str) -> bool:
-        served = self._world.directory.is_served(capability)
-        return served and not self._breakers[capability].refuses
-
-    def _fallbacks(self, call: CallRow) -> list[str]:
-        return call.choices[call.choices.index(call.request.capability) + 1 :]
-
-    def _usable_fallback(self, call: CallRow) -> str | None:
-        return next(filter(self._is_usable, self._fallbacks(call)), None)
-
-    def _is_abandoned(self, call: CallRow) -> bool:
-        served = self._world.directory.is_served(call.request.capability)
-        return not served and self._usable_fallback(call) is not None
-
-    def _move(self, call: CallRow, capability: str) -> None:
+    def _switch_to(self, call: CallRow, capability: str) -> None:
         call.request = call.request.model_copy(update={"capability": capability})
-        call.tries.used, call.route, call.state = 0, None, "unrouted"
+        call.tries.used, call.route = 0, None
+        call.state = CALL.after(call.state, "look for a server")
 
     # Failing.
 
@@ -327,7 +308,7 @@ class Calls:
         self.budgets.settle(call, reply)
         note_failure(call.tries, call.retry, call.request, failure, reply.usage, self._world.now)
         call.tries.traceback = reply.traceback or call.tries.traceback
-        retry_at, fallbacks = call.tries.retry_at, self._fallbacks(call)
+        retry_at, fallbacks = call.tries.retry_at, self._fallbacks.remaining(call)
         if retry_at is None and not (failure.retryable and fallbacks):
             self._give_up(call, failure)
             return
@@ -337,12 +318,12 @@ class Calls:
         self._world.event("retrying", call.request, failure=failure)
         call.request = next_turn(call.request, failure)
         if retry_at is None:
-            self._move(call, fallbacks[0])
+            self._switch_to(call, fallbacks[0])
             self._dispatch(call)
-        elif breaker.refuses and self._usable_fallback(call):
+        elif breaker.refuses and self._fallbacks.first_usable(call):
             self._dispatch(call)
         else:
-            self._save(call, "backoff" if failure.retry_after is None else "unavailable")
+            self._save(call, "back off" if failure.retry_after is None else "wait")
             self._retry_at(call, retry_at)
 
     def _on_deadline(self, call: CallRow) -> None:
@@ -398,7 +379,7 @@ class Calls:
         call.request = next_turn(call.request)
         self._stop_waiting(call)
         self._stop_clocks(call)
-        self._save(call, "held")
+        self._save(call, "be held")
         self._on_wait_changed(run_of(call))
 
     # Waiting.
@@ -426,7 +407,7 @@ class Calls:
     def _report_delay(self, call: CallRow) -> None:
         if delay := delay_of(call, self._world.directory):
             call.watched = False
-            self._save(call, call.state)
+            self._save(call)
             self._on_entry(run_of(call), delay)
 
     # Bookkeeping.
@@ -443,7 +424,7 @@ class Calls:
 
     def _track(self, call: CallRow) -> None:
         call_id = call.request.call_id
-        self._open[call_id] = self._of_run.setdefault(run_of(call), {})[call_id] = call
+        self.open.add(call)
         if call.state != "held":
             on_deadline = partial(self._on_deadline, call)
             self._state.set_timer("call deadline", call_id, call.request.deadline, on_deadline)
@@ -463,9 +444,10 @@ class Calls:
         self._breakers[call.request.capability].forget(call.request.call_id)
         self.budgets.leave_line(call)
 
-    def _save(self, call: CallRow, state: CallState) -> None:
-        call.state = state
-        self._state.put(row_key("call", call.request.call_id), call)
+    def _save(self, call: CallRow, move: CallMove | None = None) -> None:
+        if move is not None:
+            call.state = CALL.after(call.state, move)
+        self.open.save(call)
         self._watch(call)
 
     def _close(self, call: CallRow, failure: Failure | None) -> None:
@@ -473,13 +455,10 @@ class Calls:
         topic = self._world.topics.of(route.service, route.lane) if route else None
         times, outcome = (call.started_at, self._world.now), Outcome(failure=failure)
         self._world.observe(Ended("call", call.request, span_of_call(call), *times, outcome, topic))
-        call_id, run = call.request.call_id, run_of(call)
-        del self._open[call_id], self._of_run[run][call_id]
-        if not self._of_run[run]:
-            del self._of_run[run]
+        call_id = call.request.call_id
         self._stop_waiting(call)
         self._stop_clocks(call)
         self._state.clear_timer("delay", call_id)
         self._state.clear_timer("reroute", call_id)
         self._told_unserved.pop(call_id, None)
-        self._state.delete(row_key("call", call_id))
+        self.open.delete(call)

@@ -82,7 +82,7 @@ class Core:
 
     @property
     def is_full(self) -> bool:
-        active = sum(partition.runs.load for partition in self._partitions.values())
+        active = sum(partition.runs.load.runs for partition in self._partitions.values())
         full = active >= self._world.service.max_active_runs or self._scheduler.is_full
         return full or self.draining
 

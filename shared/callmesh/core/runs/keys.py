@@ -1,6 +1,7 @@
 """Keyed runs: one at a time, in order, with a memory that they share.
 
-A key's memory can expire only while the key has no open run, whether begun or queued.
+Only the oldest open run of a key may begin, or two runs would each change the memory without seeing
+the other's changes. A key's memory can expire only while the key has no open run, begun or queued.
 """
 
 from typing import Any

@@ -1,4 +1,9 @@
-"""Finds a journal entry that kills the worker which delivers it."""
+"""Finds a journal entry that kills the worker which delivers it.
+
+After a crash, a delivery is counted in its entry, and happens only once that count is committed.
+A step that kills its worker commits nothing, so without the count each new owner would take the
+same step and die, and the partition would never be served again.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +28,7 @@ class Quarantine:
         self._in_turn = False
 
     def admit(self, run: Run, deliver: Callable[[], None]) -> None:
-        run.quarantined = True
+        run.move("be suspected")
         if run.journal[run.journal.delivered].starts < _DELIVERIES_BEFORE_TURNS:
             self._count(run)
             self._world.after_commit(partial(self._let_out, run, deliver))
@@ -61,8 +66,8 @@ class Quarantine:
         run.journal.write(run.journal.delivered, entry)
 
     def _let_out(self, run: Run, deliver: Callable[[], None]) -> None:
-        run.quarantined = False
         if run.open:
+            run.move("be let out")
             deliver()
 
     def _end_turn(self) -> None:

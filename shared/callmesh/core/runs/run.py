@@ -6,14 +6,12 @@ from typing import Literal
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.instance import Instance
 from callmesh.core.workflow.journal import Journal
+from callmesh.protocol.lifecycles import RUN, RunMove, RunPhase
 from callmesh.protocol.rows import RunRow
 
 
 class Run:
-    __slots__ = (
-        *("_instances", "_row", "_state", "begun", "id", "journal"),
-        *("key", "load", "open", "quarantined", "unapproved"),
-    )
+    __slots__ = ("_instances", "_row", "_state", "id", "journal", "key", "load", "phase")
 
     def __init__(
         self, state: PartitionState, instances: "Instances", key: str, row: RunRow
@@ -21,12 +19,23 @@ class Run:
         self.key = key
         self.id = row.request.capability, row.request.call_id
         self.journal = Journal(state, key)
-        self.open = True
-        self.begun = self.quarantined = self.unapproved = False
+        self.phase: RunPhase = "queued"
         self.load = 0
         self._state = state
         self._instances = instances
         self._row: RunRow | None = row
+
+    def move(self, move: RunMove) -> None:
+        self.phase = RUN.after(self.phase, move)
+
+    @property
+    def open(self) -> bool:
+        """Timers and callbacks can outlive a run, and must do nothing once this is false."""
+        return self.phase not in ("ended", "unloaded")
+
+    @property
+    def begun(self) -> bool:
+        return self.phase in ("begun", "quarantined")
 
     @property
     def row(self) -> RunRow:

@@ -1,4 +1,9 @@
-"""The callee's side of a call, common to agents and workflows: repeats, replies and expiry."""
+"""The callee's side of a call, common to agents and workflows: repeats, replies and expiry.
+
+An id has one row, from its acceptance until the duplicate window after its end. A request that
+finds the row joins the work or gets its outcome. Only a later try at failed work runs again.
+Without that, every redelivery and every caller's retry would be new work.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""Deadlines in time order. The rows are the truth; this is rebuilt from them."""
+"""Deadlines in time order.
+
+Every timer follows from a row, and is set again when its row is restored. One that did not would
+be lost in a takeover, and its work would wait for ever.
+"""
 
 import heapq
 import itertools

@@ -1,4 +1,8 @@
-"""One run's workflow code in memory: journal entries go in, commands come out."""
+"""One run's workflow code in memory: journal entries go in, commands come out.
+
+The same entries always give the same commands. So nothing here may depend on a clock, on chance or
+on what else the worker does: a replay would take another path, and its run would be parked.
+"""
 
 import asyncio
 import copy

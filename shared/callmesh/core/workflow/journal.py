@@ -1,4 +1,8 @@
-"""A run's journal: one table row per entry, so that a step writes only what is new."""
+"""A run's journal: one table row per entry, so that a step writes only what is new.
+
+Entries are numbered from 0 with no gap, and those that have been delivered come first. A new owner
+finds a journal's length and its place in it from that alone, so a gap would cut the run's past off.
+"""
 
 from collections.abc import Iterator
 

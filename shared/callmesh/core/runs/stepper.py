@@ -1,0 +1,206 @@
+"""Takes a run from one step to the next: begins it, wakes it, pauses it and parks it.
+
+Whatever wakes a run is in its journal by the end of the step, delivered or not. So a run that
+cannot go on now, because it is paused, parked or suspected, or the batch is full, loses nothing,
+and takes its entries later in the order in which they came.
+"""
+
+from functools import partial
+
+from callmesh.core.runs.closing import Closing
+from callmesh.core.runs.driver import Driver
+from callmesh.core.runs.parts import RunParts
+from callmesh.core.runs.quarantine import DELIVERIES_LIMIT, Quarantine
+from callmesh.core.runs.run import Run
+from callmesh.core.state.batch import AT_ONCE
+from callmesh.core.state.observations import Queued
+from callmesh.core.workflow.commands import Ending
+from callmesh.core.workflow.replay import CannotContinue
+from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.limits import MAX_ERROR_BYTES
+from callmesh.protocol.messages import (
+    Failure,
+    Outcome,
+    PauseRun,
+)
+from callmesh.protocol.rows import (
+    Cause,
+    Interrupted,
+    Signalled,
+    Start,
+    TimerFired,
+)
+from callmesh.protocol.values import OverLimit, clip
+
+_TIMER_FIRED = TimerFired()
+
+
+class Stepper:
+    def __init__(self, parts: RunParts, driver: Driver, quarantine: Quarantine) -> None:
+        self.closing = Closing(parts, self.begin)
+        self._parts = parts
+        self._state = parts.state
+        self._world = parts.state.world
+        self._driver = driver
+        self._quarantine = quarantine
+
+    def begin(self, run: Run) -> None:
+        """Starts the run if its turn has come."""
+        if not run.open or run.begun or run.row.parked:
+            return
+        request = run.row.request
+        paused = run.row.paused or request.capability in self._world.directory.paused
+        if paused or self._parts.keys.first(run) is not run:
+            self._parts.load.weigh(self._parts.keys.first(run))
+        elif request.deadline is not None and request.deadline <= self._world.now:
+            self.on_deadline(run)
+        elif run.row.failed_at is not None:
+            self._rewind(run, run.row.failed_at)
+        elif definition := self._world.service._newest(request.capability):
+            self._start(run, definition)
+        else:
+            self.park(run, f"service {self._world.service.name} has no such workflow")
+
+    def _start(self, run: Run, definition: WorkflowDefinition) -> None:
+        if self._parts.questions.awaits_approval(run.row.request, definition.approval):
+            run.move("ask approval")
+            self._parts.load.weigh(run)
+            return
+        self._parts.questions.withdraw_all(run.row.request)  # if new code needs no approval
+        self._mark_begun(run)
+        self.wake(run, Start(version=definition.version, memory=self._parts.keys.load_memory(run)))
+        self._deliver_early_signals(run)
+
+    def _rewind(self, run: Run, failed_at: int) -> None:
+        try:
+            self._driver.rewind(run, failed_at)
+        except CannotContinue as why:
+            self.park(run, str(why))
+            return
+        run.row.failed_at = None
+        self._state.put(run.key, run.row)
+        self._mark_begun(run)
+        self.wake(run, None)
+        self._deliver_early_signals(run)
+
+    def _mark_begun(self, run: Run) -> None:
+        run.move("begin")
+        waited = self._world.now - (run.row.revised_at or run.row.accepted_at)
+        self._world.observe(Queued(run.row.request.capability, waited))
+        self._world.event("started", run.row.request)
+
+    def _deliver_early_signals(self, run: Run) -> None:
+        signals = self._parts.requests.early.take_signals(run.row.request)
+        while signals and run.open:
+            signal = signals.pop(0)
+            self.wake(run, Signalled(name=signal.name, value=signal.value))
+        self._parts.requests.early.dead_letter(signals, "ended before signals could reach it")
+
+    def resume(self, run: Run) -> None:
+        if not run.open:
+            return
+        was_parked, run.row.parked = run.row.parked is not None, None
+        if was_parked:  # this may be the code that it was waiting for
+            self._state.put(run.key, run.row)
+        if run.begun:
+            self.wake(run, None)
+        else:
+            self.begin(run)
+
+    def on_deadline(self, run: Run) -> None:
+        if run.begun and not run.halt and run.journal.is_interrupted():
+            return  # each new owner sets this timer again, while the run cleans up
+        if run.row.request.parent is None:  # a run counts its own
+            self._world.count("timeouts", run.id[0])
+        message = f"{run.row.request.capability} did not finish before the caller's deadline"
+        failure = Failure(kind="timeout", message=message, may_have_happened=run.begun)
+        self.interrupt(run, failure, force=False)
+
+    def interrupt(self, run: Run, failure: Failure, force: bool) -> None:
+        if force or not run.begun or run.row.parked:
+            self.closing.fail(run, failure)
+        elif run.row.paused:  # it must run, to clean up
+            run.journal.append(Interrupted(failure=failure))
+            self.set_paused(run, False)
+        else:
+            self.wake(run, Interrupted(failure=failure))
+
+    def set_paused(self, run: Run, paused: bool) -> None:
+        if run.row.paused == paused:
+            return
+        run.row.paused = paused
+        self._state.put(run.key, run.row)
+        self._world.event("paused" if paused else "resumed", run.row.request)
+        message = PauseRun(capability=run.id[0], call_id=run.id[1], paused=paused)
+        self._parts.calls.tell_children(run.id, message)
+        self.rest(run)
+        if run.begun:
+            self.wake(run, None)
+        else:
+            self.begin(run)
+
+    def wake(self, run: Run, cause: Cause | None) -> None:
+        journal = run.journal
+        if why := journal.over_limit():
+            self.closing.fail(run, Failure(kind="limit", message=why))
+            return
+        kept_back = run.row.parked is not None or run.row.paused or run.phase == "quarantined"
+        if cause and (kept_back or journal.has_undelivered or self._state.suspects_input):
+            journal.append(cause)
+            cause = None
+        if kept_back:
+            return
+        starts = journal[journal.delivered].starts if journal.has_undelivered else None
+        if starts is not None and starts >= DELIVERIES_LIMIT:
+            message = f"{DELIVERIES_LIMIT} workers died while running this workflow"
+            self.closing.fail(run, Failure(kind="crashed", message=message))
+        elif starts is not None and (starts or self._state.suspects_input):
+            self._state.clear_timer("wake", run.key)
+            self._quarantine.admit(run, partial(self._advance_unless_paused, run))
+            self._parts.load.weigh(run)
+        else:
+            self._advance(run, cause)
+
+    def _advance_unless_paused(self, run: Run) -> None:
+        if not run.row.paused:
+            self._advance(run, None)
+
+    def _advance(self, run: Run, cause: Cause | None) -> None:
+        if self._world.is_batch_full:
+            if cause:
+                run.journal.append(cause)
+            self.rest(run)
+            return
+        try:
+            ending = self._driver.advance(run, cause)
+        except CannotContinue as why:
+            self.park(run, str(why))
+            return
+        if ending is None:
+            self.rest(run)
+            return
+        try:
+            self._parts.keys.save_memory(run, ending.memory_before or {}, ending.memory_after or {})
+        except OverLimit as error:
+            failure = Failure(kind=error.kind, message=str(error))
+            outcome = Outcome(failure=failure, usage=ending.outcome.usage)
+            ending = Ending(outcome, run.journal.delivered - 1)
+        self.closing.finish(run, ending)
+
+    def rest(self, run: Run) -> None:
+        when = run.journal.wake_at if run.begun and not run.halt else None
+        self._state.set_timer("wake", run.key, when, partial(self.wake, run, _TIMER_FIRED))
+        if run.journal.has_undelivered and self._world.is_batch_full and not run.halt:
+            self._state.set_timer("resume", run.key, AT_ONCE, partial(self.resume, run))
+        self._parts.load.weigh(run)
+
+    def park(self, run: Run, why: str) -> None:
+        run.row.parked = clip(why, 2 * MAX_ERROR_BYTES)
+        self._state.put(run.key, run.row)
+        if run.journal.has_undelivered:  # it came back, so it has killed nobody
+            entry = run.journal[run.journal.delivered]
+            run.journal.write(run.journal.delivered, entry.model_copy(update={"starts": 0}))
+        self._state.clear_timer("wake", run.key)
+        self._world.event("parked", run.row.request, text=run.row.parked)
+        self._parts.warn(run, f"is parked: {run.row.parked}")
+        self._parts.load.weigh(run)
