@@ -118,10 +118,12 @@ class Clients:
         brief = {} if lasting else {"fetch.wait.max.ms": 20}
         return self._build(Consumer, _CONSUMER | brief | {"group.id": self.prefix})
 
-    def onlooker(self, group: str) -> Consumer:
-        """Reads a group's offsets without joining it. `read_committed` makes it ask again for
-        as long as an open transaction could change them."""
-        return self._build(Consumer, _CONSUMER | {"group.id": group, "retry.backoff.max.ms": 100})
+    def onlooker(self, group: str, *, stable: bool) -> Consumer:
+        """Reads a group's offsets without joining it. A `stable` one asks again for as long as an
+        open transaction could change them."""
+        ours = {"group.id": group, "retry.backoff.max.ms": 100}
+        isolation = {} if stable else {"isolation.level": "read_uncommitted"}
+        return self._build(Consumer, _CONSUMER | ours | isolation)
 
     def _build(
         self, client: Callable[[dict[str, Any]], C], config: dict[str, Any], **forced: Any

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import tenacity
@@ -200,21 +201,8 @@ class Cluster:
 
     def commits(self, group: str, places: Sequence[Place]) -> dict[Place, tuple[int, str]]:
         """The offsets that exist, and their metadata, once no open transaction can change them."""
-
-        def ask() -> dict[Place, tuple[int, str]]:
-            # Not through the admin client: when the group's coordinator is away, librdkafka's
-            # list_consumer_group_offsets frees memory twice, and takes the process with it.
-            with closing(self.clients.onlooker(group)) as consumer:
-                wanted = [TopicPartition(*place) for place in places]
-                partitions = consumer.committed(wanted, _REQUEST_SECONDS)
-            for partition in partitions:
-                if partition.error:  # not "no offset", which would mean starting over
-                    raise KafkaException(partition.error)
-            known = (p for p in partitions if p.offset >= 0)
-            return {Place(p.topic, p.partition): (p.offset, p.metadata or "") for p in known}
-
         try:
-            return self._ask(ask) if places else {}
+            return self._ask(partial(self._commits, group, places, stable=True)) if places else {}
         except BrokerUnreachable:
             self._connect()  # which raises, if that is the cause
             raise BrokerUnreachable(
@@ -222,6 +210,27 @@ class Cluster:
                 "run `callmesh doctor`, and look for a hanging transaction with "
                 "`kafka-transactions.sh find-hanging`"
             ) from None
+
+    def last_commits(self, group: str, places: Sequence[Place]) -> dict[Place, tuple[int, str]]:
+        """As `commits`, but it does not wait for open transactions, and asks only once."""
+        try:
+            return self._commits(group, places, stable=False)
+        except KafkaException as error:
+            raise self._explain(error) from None
+
+    def _commits(
+        self, group: str, places: Sequence[Place], *, stable: bool
+    ) -> dict[Place, tuple[int, str]]:
+        # Not through the admin client: when the group's coordinator is away, librdkafka's
+        # list_consumer_group_offsets frees memory twice, and takes the process with it.
+        with closing(self.clients.onlooker(group, stable=stable)) as consumer:
+            wanted = [TopicPartition(*place) for place in places]
+            partitions = consumer.committed(wanted, _REQUEST_SECONDS)
+        for partition in partitions:
+            if partition.error:  # not "no offset", which would mean starting over
+                raise KafkaException(partition.error)
+        known = (p for p in partitions if p.offset >= 0)
+        return {Place(p.topic, p.partition): (p.offset, p.metadata or "") for p in known}
 
     def members(self, groups: Sequence[str]) -> dict[str, int]:
         def ask() -> dict[str, int]:

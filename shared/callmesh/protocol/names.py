@@ -6,7 +6,10 @@ import zlib
 from dataclasses import dataclass
 from typing import Literal
 
-Lane = Literal["requests", "replies", "control", "state"]
+Lane = Literal["requests", "replies", "control", "state", "history"]
+# The changelogs of a service's table: of its open work, and of what has ended.
+Changelog = Literal["state", "history"]
+# Every service has these. One that has not been upgraded to format 2 has no `history`.
 LANES: tuple[Lane, ...] = ("requests", "replies", "control", "state")
 
 CAPABILITY_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}"
@@ -78,10 +81,10 @@ class Topics:
         return f"{self.namespace}.{service}.{lane}"
 
     def split(self, topic: str) -> tuple[str, str] | None:
-        """The service and lane, if this is one of a service's four topics."""
+        """The service and lane, if this is one of a service's own topics."""
         rest = topic.removeprefix(f"{self.namespace}.")
         service, _, lane = rest.partition(".")
-        return (service, lane) if rest != topic and lane in LANES else None
+        return (service, lane) if rest != topic and lane in (*LANES, "history") else None
 
     def is_reply_topic(self, topic: str) -> bool:
         parts = self.split(topic)
