@@ -20,13 +20,23 @@ _CHANNELS = {
     "control": Channel(
         "{service}.control",
         "What must be read even when a service is full.",
-        ("request", "cancel", "signal", "answer", "pause_run", "retry_run", "release", "probe"),
+        (
+            "request",
+            "cancel",
+            "signal",
+            "answer",
+            "pause_run",
+            "retry_run",
+            "release",
+            "probe",
+            "query",
+        ),
         _BOTH,
     ),
     "registry": Channel(
         "registry", "Who serves what.", ("capability", "heartbeat", "pause"), _BOTH
     ),
-    "clientReplies": Channel("replies", "Replies to clients.", ("reply",), ("send",)),
+    "clientReplies": Channel("replies", "Replies to clients.", ("reply", "report"), ("send",)),
     "events": Channel("events", "Progress, keyed by its root call.", ("event",), ("send",)),
     "deadLetters": Channel("dlq", "What could not be handled.", ("dead_letter",), ("send",)),
     "handled": Channel("dlq.handled", "Letters redriven or discarded.", ("handled",), ("send",)),

@@ -9,6 +9,7 @@ from callmesh.protocol.events import Event
 from callmesh.protocol.letters import DeadLetter, Handled
 from callmesh.protocol.messages import Message, Result
 from callmesh.protocol.registry import RegistryEntry
+from callmesh.protocol.reports import Report
 from callmesh.protocol.rows import Row
 from callmesh_triage.capabilities import Resolution, Ticket
 from scripts.asyncapi import document
@@ -20,7 +21,7 @@ DIALECT = "https://json-schema.org/draft/2020-12/schema"
 def schemas() -> dict[str, str]:
     """The text of each file, by its path."""
     groups = {
-        "messages": [*get_args(Message), Event, DeadLetter, Handled, Result, Audit],
+        "messages": [*get_args(Message), Event, DeadLetter, Handled, Result, Audit, Report],
         "registry": get_args(RegistryEntry),
         "rows": get_args(Row),
         "triage": [Ticket, Resolution],

@@ -21,6 +21,13 @@ def running_broker():
             yield locks.folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _stores_go_with_the_tests():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CALLMESH_STATE_DIR", folder)
+        yield
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     """With `-n`, the controlling process runs the one broker for all of its workers."""

@@ -38,7 +38,7 @@ from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.values import BadValue, check_id
 from callmesh.settings import Settings
-from callmesh.views.questions import Question, find_question
+from callmesh.views.questions import Question, QuestionView, find_question
 from callmesh.workflow_context import DEFAULT_TIMEOUT
 
 log = logging.getLogger("callmesh.client")
@@ -225,7 +225,7 @@ class Client:
         """
         self._check_open()
         if isinstance(question, str):
-            view = find_question(await asyncio.to_thread(self._inspector.questions), question)
+            view = await asyncio.to_thread(self._find_question, question)
         else:
             view = question._view
         answer = outside.new_answer(view.row, value, by, comment)
@@ -237,6 +237,11 @@ class Client:
         )
         if failure := (await asyncio.shield(reply)).failure:
             raise AnswerRefused(failure.message)
+
+    def _find_question(self, question_id: str) -> QuestionView:
+        with suppress(AnswerRefused):
+            return find_question(self._inspector.questions(), question_id)
+        return find_question(self._inspector.questions(closed_too=True), question_id)
 
     def _connect(self, abandoned: threading.Event) -> ExitStack:
         topics, clients = self._settings.topics, Clients(self._settings)
@@ -277,9 +282,9 @@ class Client:
                 continue
             with suppress(BadValue):
                 reply = decode_message(record.value)
-                waiting = self._waiting.get((reply.capability, reply.call_id))
-                if isinstance(reply, Reply) and waiting is not None:
-                    del self._waiting[reply.capability, reply.call_id]
+                if isinstance(reply, Reply) and (
+                    waiting := self._waiting.pop((reply.capability, reply.call_id), None)
+                ):
                     waiting.set_result(reply)
 
     def _break(self, error: Exception) -> None:
@@ -358,7 +363,9 @@ class Handle(Generic[Out]):
         """What happens in the call's whole tree, from its start until the call ends."""
         place = await self._locate()
         root = place.view.row.request.root_id if place.view else self.id
-        reader = await asyncio.to_thread(self._client._inspector.event_reader, root, self._began)
+        is_root = place.view and place.view.row.request.parent is None
+        began = place.view.row.accepted_at if place.view and is_root else self._began
+        reader = await asyncio.to_thread(self._client._inspector.event_reader, root, began)
         tree, quiet_since = {self.id}, time.monotonic()
         # It is given last, since an agent's events travel apart and can be written after it.
         end: Event | None = None
@@ -438,7 +445,10 @@ class Handle(Generic[Out]):
         )
 
     async def _stored_outcome(self) -> Outcome:
-        rows = self._client._inspector.watch(await self._locate())
+        was_located, place = self._place is not None, await self._locate()
+        if not was_located and place.view and place.view.row.outcome:
+            return place.view.row.outcome
+        rows = self._client._inspector.watch(place)
         while True:
             row = await asyncio.to_thread(next, rows)
             if row is not None and row.outcome is not None:

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -62,7 +63,11 @@ class Launcher:
             return
         self._say("Starting Kafka")
         self._broker = self._stack.enter_context(LocalBroker(port, data_dir))
-        self.settings = replace(self.settings, brokers=self._broker.address)
+        # A store is of no use once its broker has gone, and holds the tickets' text.
+        state_dir = self.settings.state_dir or self._stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="callmesh-state-", ignore_cleanup_errors=True)
+        )
+        self.settings = replace(self.settings, brokers=self._broker.address, state_dir=state_dir)
 
     @property
     def has_children(self) -> bool:

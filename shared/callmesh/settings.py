@@ -47,6 +47,7 @@ class Settings:
     create_topics: bool = True
     duplicate_window: float = DEFAULT_WINDOW
     reply_topics: tuple[str, ...] = ()
+    state_dir: str | None = None
     # Launchers bring their own broker, and namespace, unless the user chose one.
     brokers_given: bool = False
     namespace_given: bool = False
@@ -122,6 +123,7 @@ class Settings:
             "CALLMESH_CREATE_TOPICS": str(self.create_topics),
             "CALLMESH_DUPLICATE_WINDOW": str(self.duplicate_window),
             "CALLMESH_REPLY_TOPICS": ",".join(self.reply_topics),
+            "CALLMESH_STATE_DIR": self.state_dir or "",
         }
 
 
@@ -150,6 +152,7 @@ def _from_environment() -> dict[str, Any]:
         ("create_topics", _yes_or_no, "true or false"),
         ("duplicate_window", float, "a number of seconds"),
         ("reply_topics", split_list, "a list"),
+        ("state_dir", str, "a folder"),
     ):
         variable = f"CALLMESH_{name.upper()}"
         if text := os.environ.get(variable, "").strip():

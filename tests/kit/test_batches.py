@@ -25,7 +25,7 @@ def sizes(monkeypatch):
     def measure(host, transaction):
         if host.service.name == "supervisor":
             sizes.append(sum(record.size for record in host.records_of(transaction)))
-        commit(host, transaction)
+        return commit(host, transaction)
 
     monkeypatch.setattr(MemoryHost, "commit", measure)
     yield sizes

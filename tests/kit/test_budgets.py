@@ -61,7 +61,7 @@ def with_branches(service):
 
 
 def rows(mesh, kind):
-    tables = [t for w in mesh._workers.values() for t in w.host.table.partitions.values()]
+    tables = [rows for _, _, rows in mesh._tables()]
     return [key for table in tables for key in table if key.startswith(kind)]
 
 

@@ -28,7 +28,7 @@ def largest(monkeypatch):
     def measured(host, transaction):
         if host.service.name == "supervisor":
             sizes.append(sum(record.size for record in host.records_of(transaction)))
-        commit(host, transaction)
+        return commit(host, transaction)
 
     monkeypatch.setattr(MemoryHost, "commit", measured)
     return lambda: max(sizes)

@@ -15,7 +15,7 @@ from kit.parts import echo, flow, never, other, seconds_since, serving, slow
 DAY = 86_400
 
 
-async def test_a_run_that_left_memory_keeps_no_decoded_row_even_after_a_repeat():
+async def test_a_run_that_left_memory_stays_out_of_it_even_after_a_repeat():
     async def workflow(ctx, text):
         return text + await ctx.receive("go", str)
 
@@ -25,8 +25,7 @@ async def test_a_run_that_left_memory_keeps_no_decoded_row_even_after_a_repeat()
             handle = await mesh.start(flow, text, id="same")
             await mesh.advance(1)
             assert core.census(0).runs == {("flow", "waiting"): 1}
-            runs = [run for part in core._partitions.values() for run in part.runs._open.values()]
-            assert [run._row for run in runs] == [None]
+            assert not any(part.runs._residency.runs for part in core._partitions.values())
         await handle.signal("go", "!")
         assert await handle.result() == "first!"
 

@@ -93,7 +93,9 @@ def test_a_worker_takes_any_message_and_can_restore_what_it_stored(arrivals):
         host.core.dispatch(log.now)
         host.take_effects()
         host.cut_and_commit()
-        assert worker_on(log, service).table.partitions == host.table.partitions
+        restored = worker_on(log, service)
+        for number in range(log.partitions):
+            assert restored.rows(number) | {"owner": b""} == host.rows(number) | {"owner": b""}
 
 
 @settings(max_examples=300)

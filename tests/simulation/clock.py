@@ -47,5 +47,5 @@ def _show(word):
     if not isinstance(word, Record):
         return str(word)
     text = (word.value or b"deleted").decode(errors="replace").replace('"', "")
-    key = f" {word.key.decode()}" if word.topic.endswith(".state") else ""
+    key = f" {word.key.decode()}" if word.topic.endswith((".state", ".history")) else ""
     return f"{word.topic}[{word.partition}]@{word.offset}{key} {text[:_SHOWN_BYTES]}"

@@ -1,6 +1,8 @@
 """What goes wrong, each at a random time before the simulation heals."""
 
+from callmesh.testing.store import MemoryStore
 from simulation.group import SESSION_SECONDS
+from simulation.machines import Machine
 from simulation.plans import pick
 from simulation.services import input_of
 
@@ -8,7 +10,7 @@ COPY_HEADER = ("simulation_copy", b"1")
 
 _WEIGHTS = {"crash": 3, "lose_commit": 3, "doubt_commit": 3, "stall": 2, "stall_in_commit": 3}
 _WEIGHTS |= {"rebalance": 3, "add_worker": 1, "roll_worker": 2, "lag": 4, "compact": 2}
-_WEIGHTS |= {"outage": 1.5, "turn_clock_back": 0.5}
+_WEIGHTS |= {"outage": 1.5, "turn_clock_back": 0.5, "long_absence": 1.5, "foreign_disk": 1}
 
 
 class Faults:
@@ -21,6 +23,9 @@ class Faults:
         self._copy_rate = self._rng.choice([0, 0.05, 0.3])
 
     def schedule(self, seconds):
+        for group in self._simulation.groups:
+            if not group.has_history and self._rng.random() < 0.8:
+                self._clock.after(seconds * self._rng.random(), self._upgrade, group)
         for _ in range(self._rng.choice([0, 3, 6, 12])):
             self._clock.after(seconds * self._rng.random() ** 2, self._strike)
 
@@ -39,6 +44,13 @@ class Faults:
             self._simulation.seen[kind] += 1
             self._clock.note(worker.name, "FAULT:", kind)
             getattr(self, f"_{kind}")(worker)
+
+    def _upgrade(self, group):
+        self._simulation.seen["upgrades"] += 1
+        self._clock.note(group.service.name, "gets its history topic")
+        group.has_history = True
+        for worker in group.alive:
+            self._clock.after(self._rng.uniform(0, 5), self._roll_worker, worker)
 
     def _crash(self, worker):
         worker.die("killed")
@@ -83,10 +95,29 @@ class Faults:
         worker.later(seconds, worker.wake)
 
     def _compact(self, worker):
-        topic = self._log.topics.of(worker.group.service.name, "state")
-        for partition in range(self._log.partitions):
-            self._log.compact(topic, partition, keep_tombstones=self._rng.random() < 0.5)
+        self._compact_changelogs(worker.group)
         self._roll_worker(worker)  # so that someone reads it
+
+    def _compact_changelogs(self, group):
+        for changelog in "state", "history":
+            for partition in range(self._log.partitions):
+                self._log.compact(self._log.topics.of(group.service.name, changelog), partition)
+
+    def _long_absence(self, worker):
+        """A machine comes back with its disk, after Kafka has dropped deletions that it lacks."""
+        group, kept = worker.group, self._log.deletions_kept_seconds
+        worker.die("its machine went away")
+        group.idle_machines.remove(worker.machine)
+        for seconds in 15, 16 + kept:
+            self._clock.after(seconds, self._compact_changelogs, group)
+        self._clock.after(17 + kept, group.start_worker, worker.machine)
+
+    def _foreign_disk(self, worker):
+        """Another service's store has rows and offsets that look as good as this one's would."""
+        others = [group for group in self._simulation.groups if group is not worker.group]
+        for other in self._rng.choice(others).alive[:1]:
+            store = MemoryStore(other.machine.store.values)
+            worker.group.start_worker(Machine(worker.machine.clock_skew, store))
 
     def _turn_clock_back(self, worker):
         worker.host.clock_skew -= self._rng.uniform(0, 5)

@@ -2,6 +2,7 @@
 
 import itertools
 
+from simulation.machines import Machine
 from simulation.worker import Worker
 
 SESSION_SECONDS = 3.0
@@ -14,6 +15,8 @@ class Group:
         self.generation = 0
         self.rebalancing = False
         self.down = False  # nothing restarts, and callers hear no heartbeat
+        self.has_history = simulation.rng.random() < 0.8  # or it is upgraded along the way
+        self.idle_machines = []
         self._simulation = simulation
         self._clock = simulation.clock
         self._numbers = itertools.count(1)
@@ -26,14 +29,22 @@ class Group:
         """The fence."""
         return worker in self.members and generation == self.generation
 
-    def start_worker(self):
+    def start_worker(self, machine=None):
         if self.down:
-            self._clock.after(SESSION_SECONDS, self.start_worker)
+            self._clock.after(SESSION_SECONDS, self.start_worker, machine)
             return
         name = f"{self.service.name}-{next(self._numbers)}"
         self._clock.note(name, "starts")
-        self.members.append(Worker(self._simulation, self, name))
+        self.members.append(Worker(self._simulation, self, name, machine or self._find_machine()))
         self.rebalance()
+
+    def _find_machine(self):
+        simulation, rng = self._simulation, self._simulation.rng
+        if not self.idle_machines:
+            return Machine(rng.uniform(-simulation.skew, simulation.skew))
+        machine = self.idle_machines.pop(rng.randrange(len(self.idle_machines)))
+        simulation.seen[f"disks {machine.survive(rng)}"] += 1
+        return machine
 
     def replace(self, worker):
         """The broker misses a dead worker only after its session. Its successor may come sooner."""

@@ -54,7 +54,7 @@ def services(max_active_runs):
     for declare in (
         tools.agent(AGENTS["plain"], concurrency=2, reserve=Reserve(tokens=10), **timed),
         tools.batch(AGENTS["batched"], max_size=3, **timed),
-        tools.agent(AGENTS["rated"], rate="1/s", **timed),
+        tools.agent(AGENTS["rated"], concurrency=1, rate="1/s", **timed),
         tools.agent(AGENTS["guarded"], approval="guards", **timed),
         tools.agent(AGENTS["patient"], attempt_timeout=None),
         crew.agent(AGENTS["inhouse"], **timed),

@@ -15,7 +15,7 @@ from simulation.auditor import Auditor, Violation, require
 from simulation.clock import Clock
 from simulation.faults import COPY_HEADER, Faults
 from simulation.group import Group
-from simulation.leftovers import check_empty, check_idle
+from simulation.leftovers import check_empty, check_idle, check_store
 from simulation.people import People
 from simulation.services import services
 
@@ -44,6 +44,11 @@ class Simulation:
         self.latency = rng.choice([0.01, 0.05, 0.3])
         self.skew = rng.choice([0, 0, 0.5, 5])
         self.layout = {"max_runs_in_memory": rng.choice([0, 1, 1000, 1000])}
+        self.layout |= {"sweep_after": rng.choice([10, 5000]), "agent_queue": rng.choice([0, 256])}
+        if rng.random() < 0.3:
+            self.layout |= {"overflow_at": 1, "max_queued": 2, "max_deferred": 2}
+        self.slowest_read = rng.choice([0.1, 1.5])  # of a few records of history
+        self.log.deletions_kept_seconds = 120.0
         if seed % 3 == 2:  # so small that the work of one input is spread over several commits
             self.layout["max_batch_bytes"] = 2000
         self.groups = [Group(self, service) for service in services(rng.choice([1, 2, 1000]))]
@@ -56,6 +61,7 @@ class Simulation:
         self._auditor = Auditor(self)
         self._deaths = {group: [] for group in self.groups}
         self._read_up_to = 0
+        self._asked = set()
 
     def run(self):
         try:
@@ -112,7 +118,8 @@ class Simulation:
             self._read_up_to += 1
             is_copy = COPY_HEADER in record.headers
             self.clock.note("  copy" if is_copy else "", record)
-            if record.topic.endswith(".state"):
+            if record.topic.endswith((".state", ".history")):
+                self._count_row(record)
                 self._look_for_question(record)
                 continue
             if not is_copy:
@@ -121,10 +128,16 @@ class Simulation:
                     self._faults.maybe_copy(record)
             self._wake_readers(record)
 
+    def _count_row(self, record):
+        self.seen["deferred messages"] += record.key.startswith(b"deferred/") and bool(record.value)
+        for what in b'"dormant"', b'"line":"woken"', b'"line":"new"', b'"line":"job"':
+            self.seen[f"rows with {what.decode()}"] += what in (record.value or b"")
+
     def _look_for_question(self, record):
         if record.value and record.key.startswith(b"question/"):
             row = decode_row("", record.value)
-            if row.state == "open":
+            if row.state == "open" and (row.id, row.asked_at) not in self._asked:
+                self._asked.add((row.id, row.asked_at))  # a sweep writes its row again
                 service, _ = self.log.topics.split(record.topic)
                 self.people.on_question(service, record.partition, row)
 
@@ -141,6 +154,7 @@ class Simulation:
         for group in self.groups:
             for worker in group.alive:
                 check_idle(worker)
+                check_store(worker)
         # Rows must expire under a new owner too.
         self.rng.choice(self.rng.choice(self.groups).alive).die("killed, with all work done")
 

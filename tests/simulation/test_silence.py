@@ -56,7 +56,7 @@ def run(log, workers, seconds):
 
 
 def compact(log):
-    log.compact(log.topics.registry, 0, keep_tombstones=True)
+    log.compact(log.topics.registry, 0)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import math
 
+from callmesh.core.serving.ownership import HistoryNeeded
 from callmesh.protocol.messages import Failure, Outcome
 from callmesh.testing.host import MemoryHost
 
@@ -28,13 +29,21 @@ class SlowHost(MemoryHost):
 class Worker:
     """Goes round waiting, restoring, claiming, serving and releasing, until it is dead."""
 
-    def __init__(self, simulation, group, name):
+    def __init__(self, simulation, group, name, machine):
+        self.machine = machine
         self.name = name
         self.group = group
         self.state = "waiting"
-        self.host = SlowHost(group.service, simulation.log, name, **simulation.layout)
+        self.host = SlowHost(
+            group.service,
+            simulation.log,
+            name,
+            store=machine.store,
+            has_history=group.has_history,
+            **simulation.layout,
+        )
         self.node = self.host.node
-        self.host.clock_skew = simulation.rng.uniform(-simulation.skew, simulation.skew)
+        self.host.clock_skew = machine.clock_skew
         self.stalled_until = 0.0
         self.lagging_until = {}  # by topic and partition
         self.leaving = False
@@ -42,7 +51,7 @@ class Worker:
         self._simulation, self._clock, self._rng = simulation, simulation.clock, simulation.rng
         self._generation = None
         self._running = {}
-        self._turn_due = self._committing = False
+        self._turn_due = self.is_committing = False
         self._alarm = None
 
     def later(self, seconds, action, *arguments):
@@ -70,6 +79,8 @@ class Worker:
     def _end(self):
         self.state = "dead"
         self.host.crash()
+        self.machine.clock_skew = self.host.clock_skew
+        self.group.idle_machines.append(self.machine)
 
     # Ownership.
 
@@ -81,11 +92,41 @@ class Worker:
         if self.group.rebalancing:
             self._rejoin()
             return
-        kept = self.host.assign(partitions)
-        self._clock.note(self.name, "takes", list(partitions), "and keeps its memory of", kept)
-        self._simulation.seen["kept partitions"] += len(kept)
+        self._clock.note(self.name, "takes", list(partitions))
+        for doubt in self.host.begin_reading(partitions):
+            self._clock.note(self.name, doubt)
+            self._simulation.seen[f"stores not believed, as {doubt.partition(': ')[2]}"] += 1
+        self._restore()
+
+    def _restore(self):
+        """Reads the state a few records at a time, so that faults can come in between."""
+        host = self.host
+        if self.group.rebalancing:
+            self._rejoin()
+            return
+        if parts := [part for part in host.unread if part[0] == "state"]:
+            for part in parts:
+                host.read(part, self._rng.choice([10, None, None]))
+            self.later(self._latency(), self._restore)
+            return
+        for part in list(host.unread) if self._rng.random() < 0.3 else ():
+            host.read(part)
+        self._simulation.seen["kept partitions"] += len(host.core._partitions)
+        try:
+            host.claim()
+        except HistoryNeeded:
+            self.die("it is in format 1, and has met format 2")
+            return
         self.state = "claiming"
         self._cut()
+
+    def _read_history(self, generation):
+        if self.state == "serving" and generation == self._generation and self.host.unread:
+            self.host.read(self._rng.choice(list(self.host.unread)), self._rng.choice([3, None]))
+            self.wake()
+            self.later(
+                self._rng.uniform(0, self._simulation.slowest_read), self._read_history, generation
+            )
 
     def _let_go(self):
         self._clock.note(self.name, "lets go")
@@ -184,15 +225,15 @@ class Worker:
 
     def _commit_when_due(self):
         seconds = 0 if self.state == "releasing" else self.node.commit_within
-        if seconds is not None and not self._committing:
-            self._committing = True
+        if seconds is not None and not self.is_committing:
+            self.is_committing = True
             self.later(seconds, self._cut)
 
     def _cut(self):
         # A takeover can end a request, and its reply must not be parted from its row.
         self._carry_out(self.host.take_effects())
-        self._committing = True
-        self.later(self._latency(), self._commit, self.node.cut(), self.state)
+        self.is_committing = True
+        self.later(self._latency(), self._commit, self.node.cut(self.host.now), self.state)
 
     def _commit(self, transaction, cut_while):
         if fault := self.before_commit:
@@ -201,25 +242,31 @@ class Worker:
             self.later(0, self._commit, transaction, cut_while)
             return
         self.host.deliver()
-        if not self.group.accepts(self, self._generation):
+        # A transaction with nothing for Kafka goes only to the store, and meets no fence.
+        if transaction.offsets and not self.group.accepts(self, self._generation):
             self._simulation.seen["fenced commits"] += 1
             self.die("its commit was fenced")
             return
         self._clock.note(self.name, "commits")
-        self.host.commit(transaction)
+        written_up_to = self.host.commit(transaction)
+        if self._rng.random() < 0.05:  # as after a write that was sent twice
+            written_up_to = {}
         if fault := self.after_commit:
             self.after_commit = None
             fault()
-        self.later(self._latency(), self._on_committed, transaction, cut_while)
+        self.later(self._latency(), self._on_committed, transaction, written_up_to, cut_while)
 
-    def _on_committed(self, transaction, cut_while):
-        self.node.on_committed(transaction)
-        self._committing = False
+    def _on_committed(self, transaction, written_up_to, cut_while):
+        self.node.on_committed(transaction, written_up_to)
+        if self._rng.random() < 0.03:
+            self.machine.back_up()
+        self.is_committing = False
         if cut_while == "releasing":
             self._rejoin()
             return
         if cut_while == "claiming":
             self.state = "serving"
             self.node.serve(self.host.now)
+            self.later(self._latency(), self._read_history, self._generation)
         self._commit_when_due()
         self.wake()

@@ -67,7 +67,7 @@ class TicketFile:
             closing(Sender(mesh.cluster.clients)) as sender,
         ):
             # A repeated ticket starts nothing, so its result is the one that is stored.
-            pending.recall(mesh.runs())
+            pending.recall(mesh.find(self._uses))
             heard_at = time.monotonic()
             while (new := _take(rows, pending, report)) or pending:
                 sender.send_and_wait(each.record(tickets) for each in new)
@@ -79,7 +79,7 @@ class TicketFile:
                     report.add(sent.ticket, result)
                 if pending and time.monotonic() - heard_at > _SILENCE_SECONDS:
                     heard_at = time.monotonic()
-                    _look_into(mesh.runs(), pending, report, launcher)
+                    _look_into(mesh.find(pending.run_ids), pending, report, launcher)
 
     def print_results(self, launcher: Launcher, output: str) -> int:
         """Returns how many rows were skipped or failed."""
@@ -135,6 +135,10 @@ class _Pending:
     def __len__(self) -> int:
         return len(self._order)
 
+    @property
+    def run_ids(self) -> set[str]:
+        return {sent.run_id for sent in self._order}
+
     def add(self, sent: _Sendable) -> None:
         if not self._uses[sent.run_id]:
             raise SetupError("the file changed while it was being read")
@@ -173,7 +177,7 @@ def _look_into(runs: list[RunView], pending: _Pending, report: Report, launcher:
     while pending:
         sent = pending.oldest()
         run = by_id.get(sent.run_id)
-        if not run or (run.status != "parked" and all(c.state != "held" for c in run.calls)):
+        if not run or (run.status != "parked" and not run.held_letters):
             report.still_waiting(run, launcher)
             return
         report.skip(f"ticket {sent.ticket.id}, which is {run.status}: {run.detail}")

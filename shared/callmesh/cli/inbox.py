@@ -48,7 +48,7 @@ def list_questions(mesh: "Inspector", queue: str | None, closed_too: bool, outpu
     """List open questions, oldest first."""
     rows = [
         view.as_json()
-        for view in mesh.questions()
+        for view in mesh.questions(closed_too=closed_too)
         if queue in (None, view.row.queue) and (closed_too or view.row.state == "open")
     ]
     columns: dict[str, Any] = {
@@ -135,16 +135,20 @@ def answer(
 
 
 def _find(mesh: "Inspector", name: str) -> "QuestionView":
-    views = mesh.questions()
-    of_run = [view for view in views if name in (view.row.asker.call_id, view.row.asker.key)]
-    of_run = of_run or [view for view in views if name == view.row.asker.root]
-    found = [view for view in views if view.row.id == name]
-    found = found or [view for view in of_run if view.row.state == "open"] or of_run[-1:]
+    found = [view for view in _named(mesh.questions(), name) if view.row.state == "open"]
+    found = found or _named(mesh.questions(closed_too=True), name)
     if not found:
         fail(f"there is no question {name}: see `callmesh inbox list`", EXIT_USAGE)
     if len(found) > 1:
         fail(f"{name} has {len(found)} questions open: name one by its id", EXIT_USAGE)
     return found[0]
+
+
+def _named(views: list["QuestionView"], name: str) -> list["QuestionView"]:
+    of_run = [view for view in views if name in (view.row.asker.call_id, view.row.asker.key)]
+    of_run = of_run or [view for view in views if name == view.row.asker.root]
+    found = [view for view in views if view.row.id == name]
+    return found or [view for view in of_run if view.row.state == "open"] or of_run[-1:]
 
 
 def _pretty(data: Any) -> str | None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SETTINGS = ("brokers", "namespace", "partitions", "create_topics", "duplicate_window")
+_SETTINGS = ("brokers", "namespace", "partitions", "create_topics", "duplicate_window", "state_dir")
 
 output_option = click.option(
     "-o", "--output", type=click.Choice(["text", "json", "jsonl"]), default="text"

@@ -51,6 +51,11 @@ def broker(port: int, data_dir: Path | None) -> None:
 )
 @options.reply_topics_option
 @click.option(
+    "--state-dir",
+    metavar="FOLDER",
+    help="For its store, which is a cache of Kafka.  [default: in the user's cache folder]",
+)
+@click.option(
     "--grace",
     type=click.FloatRange(0),
     default=25,

@@ -1,9 +1,11 @@
 """`callmesh runs`."""
 
 import asyncio
+import shlex
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,6 +51,9 @@ def runs() -> None:
 @click.option("--capability")
 @click.option("--key", help="Such as a ticket's id.")
 @click.option("--limit", type=click.IntRange(1), help="The latest so many.  [default: 100 as text]")
+@click.option(
+    "--before", metavar="RUN", help="Only runs that began before this one: the next page."
+)
 @options.output_option
 @options.with_inspector
 def list_runs(
@@ -57,17 +62,24 @@ def list_runs(
     capability: str | None,
     key: str | None,
     limit: int | None,
+    before: str | None,
     output: str,
 ) -> None:
     """List open runs, and those that ended within the duplicate window."""
-    views = [
-        view
-        for view in mesh.runs()
-        if view.status in (statuses or _STATUSES)
-        and capability in (None, view.capability)
-        and key in (None, view.row.request.key)
-    ]
-    shown = views[-(limit or (_TEXT_LIMIT if output == "text" else 0)) :]
+    from pydantic import ValidationError
+
+    from callmesh.kafka.finding import newest
+    from callmesh.protocol.limits import MAX_RUNS_PER_QUERY
+
+    most = limit or (_TEXT_LIMIT if output == "text" else None)
+    last = _locate(mesh, before, capability).view if before else None
+    wanted = {"statuses": sorted(set(statuses)), "capability": capability, "key": key}
+    page = min(most + 1, MAX_RUNS_PER_QUERY) if most else MAX_RUNS_PER_QUERY
+    rows: list[dict[str, Any]] = []
+    with mesh.asking() as asking, suppress(ValidationError):  # no run can have such a name
+        views = islice(newest(asking, last, limit=page, **wanted), most and most + 1)
+        rows = [view.as_json() for view in views]
+    shown = rows[:most][::-1]
     columns: dict[str, Any] = {
         "RUN": "run_id",
         "CAPABILITY": "capability",
@@ -76,9 +88,10 @@ def list_runs(
         "AGE": lambda row: age(row["started_at"]),
         "DETAIL": "detail",
     }
-    print_rows([view.as_json() for view in shown], output, columns, "No runs.")
-    if len(shown) < len(views):
-        say(f"The latest {len(shown):,} of {len(views):,}; see --limit.")
+    print_rows(shown, output, columns, "No runs.")
+    if len(shown) < len(rows):
+        oldest = shlex.quote(shown[0]["run_id"])
+        say(f"These are the latest {len(shown):,}. For older ones, add --before {oldest}")
 
 
 @runs.command()
@@ -102,7 +115,7 @@ def show(mesh: "Inspector", run_id: str, capability: str | None, follow: bool, o
         print_fields(waiting) if output == "text" else print_json(waiting, output)
         return
     row = view.row
-    tree = call_tree(view.id, mesh.events(row.request.root_id, row.accepted_at))
+    tree = call_tree(view.id, mesh.events_of_run(view))
     if output != "text":
         result = shown.model_dump(mode="json") if (shown := view.shown_result) else None
         print_json({**view.as_json(), "result": result, "tree": tree and tree.as_json()}, output)

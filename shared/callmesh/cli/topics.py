@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from callmesh.cli import acls, options
+from callmesh.cli import acls, options, resize
 from callmesh.cli.output import EXIT_USAGE, fail, plain, print_json, print_rows, say, to_json
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from callmesh.protocol.records import Record
 
 
-@click.group(commands=[acls.acls])
+@click.group(commands=[acls.acls, resize.resize])
 def topics() -> None:
-    """List, create and read a namespace's topics, and print their ACLs."""
+    """List, create, resize and read a namespace's topics, and print their ACLs."""
 
 
 @topics.command("list")
@@ -130,7 +130,7 @@ def tail(
     """Print committed records, decoded.
 
     TOPIC may leave out the namespace, as in `supervisor.replies`. With none, it reads all of
-    the namespace's topics but the registry and the state.
+    the namespace's topics but the registry, the state and the history.
     """
     from callmesh.views.records import RunFilter, decode_record
 
@@ -168,7 +168,9 @@ def _resolve(mesh: "Inspector", names: tuple[str, ...]) -> list[str]:
     if not names:
         ours = _our_topics(mesh)
         return [
-            name for name in ours if name != mesh.topics.registry and not name.endswith(".state")
+            name
+            for name in ours
+            if name != mesh.topics.registry and not name.endswith((".state", ".history"))
         ]
     existing, resolved = set(mesh.cluster.topic_names()), []
     for name in names:
@@ -188,7 +190,7 @@ def _tree_of(mesh: "Inspector", run_id: str) -> tuple[str, set[str]]:
     if place.view is None:
         return place.call_id, set()
     below = {place.call_id}
-    for event in mesh.events(place.view.row.request.root_id, place.view.row.accepted_at):
+    for event in mesh.events_of_run(place.view):
         if event.parent in below:
             below.add(event.call_id)
     return place.call_id, below

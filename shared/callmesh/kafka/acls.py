@@ -10,6 +10,7 @@ from callmesh.service import Service
 from callmesh.settings import Settings
 
 Operation = Literal["Create", "Describe", "DescribeConfigs", "Read", "Write"]
+_ALL_OF_ITS_OWN: tuple[Operation, ...] = "Read", "Write", "DescribeConfigs"
 
 
 class Acl(NamedTuple):
@@ -29,7 +30,12 @@ def for_mesh(services: Sequence[Service], settings: Settings) -> dict[str, list[
     if taken := [service.name for service in services if service.name in roles]:
         raise SetupError(f"the login {taken[0]} is for something else: rename that service")
     workers = {
-        s.name: [*own_needs(s, settings), *_to_others(s, services, settings)] for s in services
+        s.name: [
+            *own_needs(s, settings),
+            *history_needs(s, settings),
+            *_to_others(s, services, settings),
+        ]
+        for s in services
     }
     return {login: sorted(set(acls)) for login, acls in (workers | roles).items()}
 
@@ -47,6 +53,14 @@ def own_needs(service: Service, settings: Settings) -> Iterator[Acl]:
     yield from _on_topics("DescribeConfigs", [*own, *written])
     yield Acl("group", group, "literal", "Read")
     yield Acl("transactional-id", f"{group}.", "prefixed", "Write")
+
+
+def history_needs(service: Service, settings: Settings) -> Iterator[Acl]:
+    """What format 2 adds. Without these, a worker goes on in format 1."""
+    history = settings.topics.of(service.name, "history")
+    yield from (Acl("topic", history, "literal", each) for each in _ALL_OF_ITS_OWN)
+    # After a resize, it passes on a cancellation that came to the wrong partition.
+    yield Acl("topic", settings.topics.of(service.name, "control"), "literal", "Write")
 
 
 def _to_others(service: Service, services: Sequence[Service], settings: Settings) -> Iterator[Acl]:

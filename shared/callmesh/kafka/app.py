@@ -1,4 +1,4 @@
-"""The Faust app of one worker: an agent for records, a timer for deadlines, and a table."""
+"""The Faust app of one worker: an agent for records, and timers for deadlines and heartbeats."""
 
 from typing import Any, cast
 
@@ -6,9 +6,10 @@ import faust
 from faust.app.base import BootStrategy
 
 from callmesh.core.state.directory import HEARTBEAT_SECONDS
+from callmesh.core.state.store import Store
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.host import Fail, Host
-from callmesh.kafka.tables import StateTable, Store, Tables
+from callmesh.kafka.tables import Tables
 from callmesh.kafka.transport import HostedApp, Poll
 from callmesh.monitoring.monitor import Monitor
 from callmesh.runtime.resources import Resources
@@ -25,12 +26,16 @@ class WorkerApp(HostedApp):
     BootStrategy = _Boot
 
     def __init__(
-        self, connection: Connection, resources: Resources, monitor: Monitor, fail: Fail
+        self,
+        connection: Connection,
+        store: Store,
+        resources: Resources,
+        monitor: Monitor,
+        fail: Fail,
     ) -> None:
         super().__init__(
             connection.clients.prefix,
             broker="callmesh://",
-            Table=StateTable,
             TableManager=Tables,
             web_enabled=False,
             topic_disable_leader=True,
@@ -38,8 +43,7 @@ class WorkerApp(HostedApp):
             key_serializer="raw",
             value_serializer="raw",
         )
-        table = self.Table("state", key_type=bytes, value_type=bytes)
-        self.host = Host(connection, cast(Store, table.data), resources, monitor, fail)
+        self.host = Host(connection, store, resources, monitor, fail)
         lanes = [connection.topic(lane) for lane in ("requests", "replies", "control")]
         # Faust sees only a poll's empty value. The core decodes the records.
         topics = self.topic(
@@ -65,10 +69,10 @@ class WorkerApp(HostedApp):
 
     async def _beat(self, *_: Any) -> None:
         if self.host.node.serving:
-            self.host.connection.send_heartbeat(self.host.core.open_breakers)
+            self.host.beat()
 
     async def crash(self, reason: BaseException) -> None:
         self.host.fail(reason)
 
     def _create_directories(self) -> None:
-        """A worker keeps nothing on disk."""
+        """Faust keeps nothing on disk."""

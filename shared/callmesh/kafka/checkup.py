@@ -1,16 +1,17 @@
 """What `callmesh doctor` looks at. It changes nothing."""
 
 import socket
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
 
 from callmesh.core.state.directory import Directory
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka import provision
+from callmesh.kafka.checkup_runs import check_runs
 from callmesh.kafka.clients import BAD_PROPERTY, Clients
 from callmesh.kafka.cluster import Cluster, TopicInfo
+from callmesh.kafka.findings import Finding, some
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.negotiation import WANTED_REPLICAS, TopicPlan
 from callmesh.kafka.tuning import Shortfall, number_in, shortfalls
@@ -18,16 +19,8 @@ from callmesh.service import Service
 from callmesh.settings import Settings
 
 _CONNECT_SECONDS = 3.0
-_NAMES_SHOWN = 3
 _SCAN = "transaction.abort.timed.out.transaction.cleanup.interval.ms"
 _DEFAULT_SCAN_MS = 10_000
-
-
-class Finding(NamedTuple):
-    check: str
-    status: Literal["ok", "warning", "problem"]
-    detail: str
-    mend: str | None = None
 
 
 def examine(settings: Settings, services: Sequence[Service]) -> Iterator[Finding]:
@@ -42,7 +35,7 @@ def examine(settings: Settings, services: Sequence[Service]) -> Iterator[Finding
         "topics": partial(_topics, mesh, services),
         "takeover": partial(_takeover, mesh.cluster),
         "capabilities": partial(_capabilities, mesh, services),
-        "runs": partial(_runs, mesh),
+        "runs": partial(check_runs, mesh),
     }
     for name, check in checks.items():
         try:
@@ -58,7 +51,7 @@ def _brokers(mesh: Inspector) -> Iterator[Finding]:
     """Clients go on to the addresses that brokers advertise, which may not work from here."""
     addresses, properties = mesh.cluster.addresses, mesh.cluster.settings.properties
     if silent := [f"{host}:{port}" for host, port in addresses if not _answers(host, port)]:
-        detail = f"the cluster advertises {_some(silent)}, which cannot be reached from here"
+        detail = f"the cluster advertises {some(silent)}, which cannot be reached from here"
         yield Finding("brokers", "problem", detail, "mend its advertised.listeners, or the network")
         return
     by_token = mesh.cluster.settings.oauth is not None
@@ -87,13 +80,20 @@ def _topics(mesh: Inspector, services: Sequence[Service]) -> Iterator[Finding]:
     found = cluster.describe(plan.name for plan in plans)
     # The gateway and `dlq` make these when they first need them. No worker does.
     made_later = cluster.settings.topics.audit, cluster.settings.topics.handled
-    needed = dict.fromkeys(plan.name for plan in plans if plan.name not in made_later)
+    histories = {mesh.topics.of(name, "history"): name for name in known}
+    needed = dict.fromkeys(p.name for p in plans if p.name not in (*made_later, *histories))
     if missing := [name for name in needed if name not in found]:
         mend = "run `callmesh topics provision`, naming each MODULE:SERVICE"
-        yield Finding("topics", "problem", f"missing: {_some(missing)}", mend)
+        yield Finding("topics", "problem", f"missing: {some(missing)}", mend)
         return
     configs = cluster.configs(list(found))
     findings = list(_replication(cluster, found, configs))
+    if old := [name for topic, name in histories.items() if topic not in found]:
+        detail = f"{some(old)}: in format 1, so ended runs slow every takeover"
+        mend = (
+            "run `callmesh topics provision`, naming each MODULE:SERVICE, and restart the workers"
+        )
+        findings.append(Finding("topics", "warning", detail, mend))
     for service in known.values():
         try:
             provision.check(cluster, service, found)
@@ -112,11 +112,11 @@ def _replication(
         for name, topic in found.items()
     }
     if stuck := [name for name, topic in found.items() if topic.in_sync < in_sync[name]]:
-        detail = f"too few replicas are in sync to take writes: {_some(stuck)}"
+        detail = f"too few replicas are in sync to take writes: {some(stuck)}"
         yield Finding("topics", "problem", detail, "bring the brokers back")
     if thin := [name for name, topic in found.items() if topic.replicas < 3 or in_sync[name] < 2]:
         mend = "give them 3 replicas and min.insync.replicas=2"
-        detail = f"one broker's loss can lose or stop {_some(thin)}"
+        detail = f"one broker's loss can lose or stop {some(thin)}"
         has_three = cluster.brokers_known() >= WANTED_REPLICAS
         yield Finding("topics", "warning", detail, mend if has_three else f"on 3 brokers, {mend}")
 
@@ -126,7 +126,7 @@ def _tuning(
 ) -> Iterator[Finding]:
     compacted = [plan.name for plan in plans if plan.config.get("cleanup.policy") == "compact"]
     if unsure := [name for name in compacted if "cleanup.policy" not in configs[name]]:
-        detail = f"Kafka does not report the cleanup.policy of {_some(unsure)}"
+        detail = f"Kafka does not report the cleanup.policy of {some(unsure)}"
         yield Finding("topics", "warning", detail, "see that it is compact, or rows will be lost")
     topics: defaultdict[Shortfall, list[str]] = defaultdict(list)
     for plan in plans:
@@ -134,9 +134,9 @@ def _tuning(
             topics[shortfall].append(plan.name)
     for (name, wanted, actual, cost), names in topics.items():
         detail = (
-            f"{name} is {actual} on {_some(names)}: {cost}"
+            f"{name} is {actual} on {some(names)}: {cost}"
             if actual
-            else f"{name} is not reported for {_some(names)}; if it is over {wanted}, {cost}"
+            else f"{name} is not reported for {some(names)}; if it is over {wanted}, {cost}"
         )
         yield Finding("tuning", "warning", detail, f"set it to {wanted}, if your service allows")
 
@@ -176,7 +176,7 @@ def _capabilities(mesh: Inspector, services: Sequence[Service]) -> Iterator[Find
         Finding(
             "capabilities",
             "problem",
-            f"nobody serves {_some(names) or 'anything'} of service {name}",
+            f"nobody serves {some(names) or 'anything'} of service {name}",
             "start a worker of it, or read its log",
         )
         for name, names in offered.items()
@@ -210,36 +210,9 @@ def _offered_twice(directory: Directory, services: Sequence[Service]) -> Iterato
             yield Finding("capabilities", "warning", detail, mend)
 
 
-def _runs(mesh: Inspector) -> Iterator[Finding]:
-    directory, runs = mesh.directory(), [run for run in mesh.runs() if run.row.outcome is None]
-    wanted = Counter(call.request.capability for run in runs for call in run.calls)
-    findings = [
-        Finding(
-            "runs",
-            "problem",
-            f"no service has ever offered {name}; calls waiting: {count:,}",
-            "start its service, or correct the name in the workflow",
-        )
-        for name, count in wanted.items()
-        if directory.find(name) is None
-    ]
-    statuses = Counter(run.status for run in runs)
-    findings += [
-        Finding("runs", "warning", f"{count:,} {status}", f"callmesh runs list --status {status}")
-        for status, count in statuses.items()
-        if status in ("held", "parked")
-    ]
-    yield from findings or [Finding("runs", "ok", f"{len(runs):,} open, and none is stuck")]
-
-
 def _from_error(check: str, error: Exception) -> Finding:
     """Our errors end with their remedy."""
     detail, colon, mend = str(error).rpartition(": ")
     if str(error).startswith(BAD_PROPERTY):  # in librdkafka's words
         return Finding(check, "problem", str(error), "correct it, or the file that it names")
     return Finding(check, "problem", detail, mend) if colon else Finding(check, "problem", mend)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more

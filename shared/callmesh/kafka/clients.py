@@ -17,6 +17,7 @@ from callmesh.settings import Settings
 C = TypeVar("C")
 
 BAD_PROPERTY = "a Kafka property is wrong"
+_METADATA_SECONDS = 5.0
 _SILENCE_MS = 6000  # the least session timeout that a broker allows by default
 
 # librdkafka's own lines would bury our one clear one. `-X log_level=7` brings them back.
@@ -183,4 +184,11 @@ def produce(
         options["headers"] = list(record.headers)
     if on_delivery is not None:
         options["on_delivery"] = on_delivery
-    producer.produce(record.topic, record.value, record.key, **options)
+    try:
+        producer.produce(record.topic, record.value, record.key, **options)
+    except KafkaException as error:
+        if error.args[0].code() != KafkaError._UNKNOWN_PARTITION:
+            raise
+        # The topic may have been resized, which the producer would notice only in five minutes.
+        producer.list_topics(record.topic, _METADATA_SECONDS)
+        producer.produce(record.topic, record.value, record.key, **options)

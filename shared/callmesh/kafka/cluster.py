@@ -18,7 +18,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
+from confluent_kafka.admin import ConfigResource, NewPartitions, NewTopic, OffsetSpec, ResourceType
 
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import Clients
@@ -182,6 +182,24 @@ class Cluster:
             return found
 
         return self._ask(find)
+
+    def grow(self, names: Sequence[str], partitions: int) -> None:
+        """Gives each of the topics that many partitions, and waits until they have leaders."""
+
+        def ask() -> None:
+            found = self._describe(list(names)).values()
+            if small := [
+                NewPartitions(t.name, partitions) for t in found if t.partitions < partitions
+            ]:
+                for name, answer in self._admin.create_partitions(
+                    small, request_timeout=30
+                ).items():
+                    # An earlier try may have done it, and our broker not have heard yet.
+                    _result(answer, f"Alter topic {name}", KafkaError.INVALID_PARTITIONS)
+                raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+
+        self._ask(ask)
+        self.ends(Place(name, number) for name in names for number in range(partitions))
 
     def ends(self, places: Iterable[Place]) -> dict[Place, int]:
         """High watermarks. The last stable offset would stop short of committed records, for as

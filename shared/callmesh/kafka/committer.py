@@ -3,12 +3,13 @@
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from callmesh.core.node.node import Transaction
-from callmesh.core.state.table import Changes
+from callmesh.core.state.table import Changes, Part
 from callmesh.errors import SetupError
 from callmesh.kafka.clients import Clients, begin_transactions, produce
 from callmesh.kafka.destinations import Destinations
@@ -29,22 +30,26 @@ class Committer:
     def __init__(
         self,
         clients: Clients,
-        state_topic: str,
+        service: str,
         topic_ids: TopicIds,
         destinations: Destinations,
         outbox: Outbox,
     ) -> None:
-        self._state_topic = state_topic
+        self._topic = partial(clients.settings.topics.of, service)
         self._topic_ids = topic_ids
         self._destinations = destinations
         self._outbox = outbox
         self._clients = clients
         self._new_producer()
-        # For each partition, the changelog's offset just past our last `owner` row.
-        self.written_up_to: dict[int, int] = {}
+        self._written_up_to: dict[Part, int] = {}
 
-    def commit(self, batch: Transaction, eager_replies: Receipt, generation: Any) -> None:
-        """After any exception the worker's memory is ahead of Kafka, and must not be used."""
+    def commit(
+        self, batch: Transaction, eager_replies: Receipt, generation: Any
+    ) -> dict[Part, int]:
+        """Returns the offsets just past its rows, where Kafka has given them.
+
+        After any exception the worker's memory is ahead of Kafka, and must not be used.
+        """
         if not batch.offsets:
             raise ValueError("without an offset, librdkafka would skip the fence")
         # 1. A row may say that a request is answered only once its reply is safe.
@@ -53,8 +58,8 @@ class Committer:
         outside_replies, more_substitutes = self._outbox.sort(batch.outside_replies)
         substitutes += more_substitutes
         records += [substitute.record for substitute in substitutes]
-        if not self._transact(records, batch.rows, batch.offsets, generation):
-            return
+        if not self._transact(records, batch, generation):
+            return {}
         # 5. A crash here loses these. Asking again gets the stored outcome.
         for record in outside_replies:
             self._outbox.send_outside(record)
@@ -66,23 +71,23 @@ class Committer:
         if not self._stragglers.are_ruled_out():
             log.warning("a request of the last commit went unanswered: taking a new producer id")
             self._new_producer()
+        return self._written_up_to
 
-    def _transact(
-        self, records: list[Record], rows: Changes, offsets: dict[Place, int], generation: Any
-    ) -> bool:
+    def _transact(self, records: list[Record], batch: Transaction, generation: Any) -> bool:
         """False if only deleted inputs had offsets, so that nothing could be committed.
 
         That takes a worker with no partition of the service's own topics. It has no rows, and its
         records are only those of the deleted inputs, on their way to their runs.
         """
+        offsets = batch.offsets
         while True:
             try:
-                self._write(records, rows)
+                self._write(records, batch.rows)
                 # As late as can be: Kafka's refusal of a deleted topic's offset takes the whole
                 # of the transaction's timeout, because librdkafka keeps trying.
                 deleted = self._topic_ids.deleted_among(offsets)
                 offsets = {p: offset for p, offset in offsets.items() if p.topic not in deleted}
-                if offsets and self._send_offsets(offsets, generation):
+                if offsets and self._send_offsets(offsets, batch.floors, generation):
                     # 4. All of it, or none.
                     self._producer.commit_transaction(_STEP_SECONDS)
                     return True
@@ -102,16 +107,25 @@ class Committer:
         self._producer.begin_transaction()
         for record in records:
             self._produce(record)
-        # `owner` goes last, so that its offset is the end of what we wrote.
-        for (partition, key), value in sorted(rows.items(), key=_is_owner_row):
-            record = Record(self._state_topic, partition, key.encode(), value)
-            self._produce(record, self._note_owner_row if key == "owner" else None)
+        self._written_up_to = {}
+        last_keys = {(changelog, number): key for changelog, number, key in rows}
+        for (changelog, number, key), value in rows.items():
+            record, part = (
+                Record(self._topic(changelog), number, key.encode(), value),
+                (changelog, number),
+            )
+            self._produce(record, partial(self._note_end, part) if last_keys[part] == key else None)
 
-    def _send_offsets(self, offsets: dict[Place, int], generation: Any) -> bool:
+    def _send_offsets(
+        self, offsets: dict[Place, int], floors: dict[int, int], generation: Any
+    ) -> bool:
         """False if they were refused, and one is of an input that has just been deleted."""
         # 3. The fence: the broker refuses offsets from an earlier generation of the group.
+        floor_of = {Place(self._topic("replies"), number): at for number, at in floors.items()}
         labelled = [
-            TopicPartition(*place, offset, self._topic_ids.label(place.topic))
+            TopicPartition(
+                *place, offset, self._topic_ids.label(place.topic, floor_of.get(place, 0))
+            )
             for place, offset in offsets.items()
         ]
         try:
@@ -139,7 +153,7 @@ class Committer:
 
     def _denial(self, error: KafkaError, records: list[Record]) -> SetupError:
         """Kafka does not say which topic it was."""
-        topic = self._destinations.forbidden({self._state_topic, *(r.topic for r in records)})
+        topic = self._destinations.forbidden({self._topic("state"), *(r.topic for r in records)})
         return denied(f"Write topic {topic}" if topic else f"commit ({error.str()})")
 
     def _produce(self, record: Record, on_delivery: Any = None) -> None:
@@ -152,13 +166,7 @@ class Committer:
                     raise
                 self._producer.poll(0.05)
 
-    def _note_owner_row(self, error: KafkaError | None, message: Message) -> None:
-        offset = message.offset()
+    def _note_end(self, part: Part, error: KafkaError | None, message: Message) -> None:
+        offset = message.offset()  # a retried write may come back without one
         if error is None and offset is not None and offset >= 0:
-            self.written_up_to[message.partition() or 0] = offset + 1
-        else:  # a retried write may come back without its offset
-            self.written_up_to.pop(message.partition() or 0, None)
-
-
-def _is_owner_row(change: tuple[tuple[int, str], bytes | None]) -> bool:
-    return change[0][1] == "owner"
+            self._written_up_to[part] = offset + 1

@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from callmesh.core.node.announce import registrations, rivalries
@@ -12,7 +12,7 @@ from callmesh.core.state.directory import Directory
 from callmesh.core.state.world import Layout
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka import provision
-from callmesh.kafka.acls import own_needs
+from callmesh.kafka.acls import Acl, history_needs, own_needs
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.cluster import Cluster, TopicInfo
 from callmesh.kafka.committer import Committer
@@ -23,7 +23,7 @@ from callmesh.kafka.refusals import denied
 from callmesh.kafka.sender import Sender
 from callmesh.kafka.topic_ids import TopicIds
 from callmesh.protocol.names import LANES, Lane
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Record, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 from callmesh.service import Service
 from callmesh.settings import Settings
@@ -60,9 +60,12 @@ class Connection:
         self.cluster = cluster = wait_for_cluster(self.clients, wait_seconds)
         topics = settings.topics
         shared = topics.registry, topics.events, topics.client_replies, topics.dlq
-        plans = provision.plans_of(settings, *shared) + provision.service_plans(cluster, service)
+        plans = provision.plans_of(settings, *shared) + provision.service_plans(
+            cluster, service, history=False
+        )
         found = provision.ensure(cluster, plans)
-        self._check_rights()
+        self._check_rights(own_needs(service, settings))
+        self.has_history = self._add_history(found)
         self.inputs = provision.input_topics(service, settings)
         self.layout = Layout(
             topics=settings.topics,
@@ -76,10 +79,13 @@ class Connection:
             secrets=settings.secrets(),
         )
         self.directory = Directory(service.name)
-        self.pulse = Pulse(service.name, topics.registry, self.directory)
+        self.pulse = Pulse(
+            service.name, topics.registry, self.directory, has_history=self.has_history
+        )
         self.registry = Reader(cluster, from_beginning(cluster, settings.topics.registry))
         self._read_registry()
         read = [*map(self.topic, LANES), topics.registry, *self.inputs]
+        read += [self.topic("history")] if self.has_history else []
         state = found[self.topic("state")]
         self.topic_ids = TopicIds(cluster, {t: found[t] for t in read}, self.inputs, state.name)
         self.origins = self._origins(found)
@@ -94,7 +100,7 @@ class Connection:
             service.name, self.layout, self.destinations, self.sender, partial(Sender, self.clients)
         )
         self.committer = Committer(
-            self.clients, self.topic("state"), self.topic_ids, self.destinations, self.outbox
+            self.clients, service.name, self.topic_ids, self.destinations, self.outbox
         )
 
     def topic(self, lane: Lane) -> str:
@@ -122,8 +128,8 @@ class Connection:
         # From their first step, our runs must find our own agents, and all that came before them.
         self._read_registry()
 
-    def send_heartbeat(self, open_breakers: list[str]) -> None:
-        self.sender.send_and_forget(self.pulse.beat(time.time(), open_breakers))
+    def send_heartbeat(self, open_breakers: list[str], overflowing: list[str]) -> None:
+        self.sender.send_and_forget(self.pulse.beat(time.time(), open_breakers, overflowing))
 
     def flush(self) -> None:
         self.outbox.close()
@@ -151,9 +157,40 @@ class Connection:
             for topic in latest
         }
 
-    def _check_rights(self) -> None:
+    def explain_missing_history(self) -> Exception:
+        """For a worker in format 1 that has met a partition in format 2."""
+        try:
+            self._find_history()
+        except SetupError as error:
+            return SetupError(f"service {self.service.name} is in format 2, and {error}")
+        return TopicChanged(f"service {self.service.name} has been upgraded to format 2")
+
+    def _add_history(self, found: dict[str, TopicInfo]) -> bool:
+        """Only a new service gets it unasked: format 2 stops any older worker that is still up."""
+        state = found[self.topic("state")]
+        try:
+            if self.settings.create_topics and not any(self.cluster.ends(state.places).values()):
+                plan = provision.history_plan(self.settings, self.service.name, state.partitions)
+                provision.ensure(self.cluster, [plan])
+            found[self.topic("history")] = self._find_history()
+        except SetupError as error:
+            log.warning("staying in format 1, where takeovers read all ended work, as %s", error)
+            return False
+        return True
+
+    def _find_history(self) -> TopicInfo:
+        name, flags = self.topic("history"), self.settings.as_flags()
+        if (info := self.cluster.describe([name]).get(name)) is None:
+            raise SetupError(
+                f"{name} does not exist: once every worker runs this version, run "
+                f"`callmesh topics provision MODULE:SERVICE{flags}`, and restart them"
+            )
+        self._check_rights(history_needs(self.service, self.settings))
+        return info
+
+    def _check_rights(self, acls: Iterable[Acl]) -> None:
         """Now, and not at the first dead letter, or never: nobody hears of a refused event."""
-        needs = [acl for acl in own_needs(self.service, self.settings) if acl.resource == "topic"]
+        needs = [acl for acl in acls if acl.resource == "topic"]
         rights = self.cluster.rights({acl.name for acl in needs})
         for acl in needs:
             may = {right.replace("_", "") for right in rights[acl.name]}
@@ -165,5 +202,6 @@ class Connection:
             if entry.service == self.service.name and entry.partitions != self.layout.partitions:
                 raise SetupError(
                     f"the topics of {entry.service} have {self.layout.partitions} partitions, and "
-                    f"its state was written for {entry.partitions}: a service cannot be grown"
+                    f"its state was written for {entry.partitions}: run "
+                    f"`callmesh topics resize {entry.service} {self.layout.partitions}`"
                 )

@@ -3,7 +3,7 @@
 Every live row of a partition has a record at or after its floor, so nothing before that needs
 reading: see `core/state/sweep.py`. An owner commits the floor as the metadata of its offset on the
 replies topic. It then moves with the transaction that makes it true, and can be found without
-reading anything. An offset without one, as after a reset, means the beginning, which is only slower.
+reading anything. An offset without one, as after a reset, means the beginning: slower, but right.
 """
 
 import re
@@ -18,7 +18,7 @@ _FLOOR = re.compile(r"callmesh\.floor=(\d{1,19})@(\S+) ")
 
 
 def with_floor(label: str, floor: int, state_topic_id: str) -> str:
-    return f"callmesh.floor={floor}@{state_topic_id} {label}" if floor else label
+    return f"callmesh.floor={floor}@{state_topic_id} {label}"
 
 
 def without_floor(label: str) -> str:

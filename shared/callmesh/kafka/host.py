@@ -1,6 +1,7 @@
 """Does a node's I/O. Everything here runs on the event loop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,16 @@ from typing import NoReturn
 
 from callmesh.core.node.node import Node, Transaction
 from callmesh.core.node.record_queue import RecordQueue
+from callmesh.core.serving.ownership import HistoryNeeded
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.observations import Census, Counted, Notice
-from callmesh.core.state.table import PartitionedRows
+from callmesh.core.state.store import Store
+from callmesh.core.state.table import Part, Table
+from callmesh.disk.rocks import DiskFull
 from callmesh.errors import BrokerUnreachable
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.membership import Assignment
-from callmesh.kafka.restore import Restored
+from callmesh.kafka.restore import Survey, read_changelogs
 from callmesh.kafka.sender import Receipt
 from callmesh.monitoring.monitor import Monitor
 from callmesh.protocol.events import Event
@@ -26,10 +30,14 @@ from callmesh.runtime.handlers import Handlers
 from callmesh.runtime.logs import warn
 from callmesh.runtime.resources import Resources
 
+log = logging.getLogger("callmesh.worker")
+
 # Past each of the committer's own timeouts, because their errors say more.
 MAX_COMMIT_SECONDS = 45
 # Steps between turns of the event loop.
 _SLICE = 256
+# So little history is read before serving, which spares the first messages their deferral.
+_SHORT_HISTORY_RECORDS = 20_000
 # A topic that was made again may bring no record past our position, so an idle worker looks too.
 _CHECK_SECONDS = 2.0
 
@@ -40,7 +48,7 @@ class Host:
     def __init__(
         self,
         connection: Connection,
-        rows: PartitionedRows,
+        store: Store,
         resources: Resources,
         monitor: Monitor,
         fail: Fail,
@@ -48,7 +56,8 @@ class Host:
         self.monitor = monitor
         self.connection = connection
         self.fail = fail
-        self.node = Node(connection.service, connection.layout, rows, connection.directory)
+        table = Table(store, has_history=connection.has_history)
+        self.node = Node(connection.service, connection.layout, table, connection.directory)
         self.core = self.node.core
         self.handlers = Handlers(
             connection.service,
@@ -58,9 +67,9 @@ class Host:
             self._on_finished,
             monitor.enter,
         )
-        self._rows = rows
         self._loop = asyncio.get_running_loop()
         self._assignment: Assignment | None = None
+        self._reading_history: asyncio.Task[None] | None = None
         self._unchecked = RecordQueue()  # input, until its topic's id has been checked
         self._check_wanted = asyncio.Event()
         self._pump_scheduled = False
@@ -145,26 +154,49 @@ class Host:
 
     # Ownership.
 
-    def forget_all_but(self, partitions: set[int]) -> dict[int, int]:
-        """Returns, for each partition still in memory, how much of its changelog that reflects."""
-        written = self.connection.committer.written_up_to
-        for number in list(self._rows.partitions):
-            if number not in partitions or number not in written:
-                self.node.drop(number)
-        self._carry_out()
-        return {number: written[number] for number in self._rows.partitions}
-
-    async def take_over(self, assignment: Assignment, restored: Restored) -> None:
-        self.node.claim(restored.rows, restored.offsets, time.time())
+    async def take_over(self, assignment: Assignment, found: Survey) -> int:
+        """Returns the number of records that it had to read before it could serve."""
+        await asyncio.shield(self._commit())  # an abandoned takeover may have left reads to store
+        starts, doubts = self.node.begin_reading(found.logs, time.time())
+        for doubt in doubts:
+            log.info("%s", doubt)
+        later = {part: start for part, start in starts.items() if part[0] == "history"}
+        if sum(found.logs[part].end - at for part, at in later.items()) <= _SHORT_HISTORY_RECORDS:
+            later = {}
+        count = await self._read({p: at for p, at in starts.items() if p not in later}, found)
+        try:
+            self.node.claim(found.offsets, time.time())
+        except HistoryNeeded:
+            self.fail(self.connection.explain_missing_history())
         self._assignment = assignment
         await asyncio.shield(self._commit())
         self.node.serve(time.time())
+        self._reading_history = asyncio.create_task(self._read_history(later, found))
         self._show_state()
         self.wake()
+        return count
+
+    async def _read_history(self, starts: dict[Part, int], found: Survey) -> None:
+        began = time.monotonic()
+        try:
+            count = await self._read(starts, found)
+        except Exception as error:
+            self.fail(error)
+        self.wake()
+        if starts:
+            seconds = time.monotonic() - began
+            log.info("taking new work (%d records of history read in %.2f s)", count, seconds)
+
+    async def _read(self, starts: dict[Part, int], found: Survey) -> int:
+        return await read_changelogs(
+            self.connection, self.node, starts, found.logs, lambda: asyncio.shield(self._commit())
+        )
 
     async def let_go(self) -> None:
         """Commits what is done."""
         self.node.stop_serving()
+        if self._reading_history is not None:
+            self._reading_history.cancel()
         self._unchecked = RecordQueue()
         self._show_state()
         if self._assignment is not None:
@@ -175,6 +207,14 @@ class Host:
     def drain(self) -> None:
         self.core.draining = True
         self._show_state()
+
+    def beat(self) -> None:
+        core, partitions = self.core, self.node.table.partitions.values()
+        self.connection.send_heartbeat(core.open_breakers, core.overflowing)
+        notes = [f"{name} is full" for name in core.full_capabilities]
+        if any(partition.is_reading("history") for partition in partitions):
+            notes.append("new work waits for the history to be read")
+        self.monitor.notes = notes
 
     def _show_state(self) -> None:
         state = "serving" if self.node.serving else "rebalancing"
@@ -244,23 +284,40 @@ class Host:
     async def _commit(self) -> None:
         async with self._committing:
             try:
-                self._carry_out()
-                transaction, eager_replies = self.node.cut(), self._eager_replies
-                self._eager_replies = Receipt()
-                self._dirty.clear()
-                self._urgent.clear()
-                self.wake()
-                if self._assignment is not None and transaction.offsets:
-                    await self._write(transaction, eager_replies, self._assignment)
-                self.monitor.observe(transaction.observations)
-                self.node.on_committed(transaction)
+                try:
+                    self.node.on_committed(*await self._cut_and_write())
+                except DiskFull:
+                    await self._release_at_once()
+                    raise
             except Exception as error:
                 self.fail(error)
             self.wake()
 
+    async def _release_at_once(self) -> None:
+        """Or the next owner would take this for a crash, and suspect the work that was open."""
+        self.node.stop_serving()
+        if self._assignment is not None:
+            self.core.release(time.time())
+            await self._cut_and_write()
+
+    async def _cut_and_write(self) -> tuple[Transaction, dict[Part, int]]:
+        self._carry_out()
+        transaction, eager_replies = self.node.cut(time.time()), self._eager_replies
+        self._eager_replies = Receipt()
+        self._dirty.clear()
+        self._urgent.clear()
+        self.wake()
+        written_up_to: dict[Part, int] = {}
+        if self._assignment is not None and transaction.offsets:
+            written_up_to = await self._write(transaction, eager_replies, self._assignment)
+        elif transaction.rows:
+            raise RuntimeError("rows were written without an assignment, and cannot be committed")
+        self.monitor.observe(transaction.observations)
+        return transaction, written_up_to
+
     async def _write(
         self, transaction: Transaction, eager_replies: Receipt, assignment: Assignment
-    ) -> None:
+    ) -> dict[Part, int]:
         commit, began = self.connection.committer.commit, time.monotonic()
         writing = self._commit_thread.submit(
             commit, transaction, eager_replies, assignment.generation
@@ -270,8 +327,9 @@ class Host:
         await asyncio.wait([asyncio.wrap_future(writing)], timeout=MAX_COMMIT_SECONDS)
         if not writing.done():
             raise BrokerUnreachable(f"a commit did not end within {MAX_COMMIT_SECONDS} s")
-        writing.result()
+        written_up_to = writing.result()
         self.monitor.metrics.note_commit(time.monotonic() - began)
+        return written_up_to
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

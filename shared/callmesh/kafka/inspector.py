@@ -1,23 +1,31 @@
 """Reads a namespace from outside, for the client and the command line. Every call blocks.
 
-It asks no worker, so it works when they are all down.
+It asks the workers about runs, and reads the topics of a service that has none up.
 """
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import get_args
 from urllib.parse import quote
+
+from pydantic import ValidationError
 
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.table import apply_change
 from callmesh.errors import SetupError
+from callmesh.kafka import finding
+from callmesh.kafka.asking import Asking
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.destinations import partitions_of
+from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
 from callmesh.protocol.events import Event
-from callmesh.protocol.messages import Request, decode_message
+from callmesh.protocol.messages import Request, RunState, decode_message
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import JobRow, RunRow, decode_row, row_key
@@ -25,10 +33,13 @@ from callmesh.protocol.values import BadValue
 from callmesh.views.letters import Letter, open_letters
 from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.redrive import Action, Plan, Planner
-from callmesh.views.runs import RunView, all_work
+from callmesh.views.runs import RunView
 
 # Workers' clocks may differ from ours.
 CLOCK_MARGIN_SECONDS = 300.0
+# An agent's events travel apart from its caller's, and can be written after the call's end.
+_LATE_EVENT_SECONDS = 2.0
+_TOPICS_CHECK_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +62,15 @@ class Inspector:
         """Only a running worker notices silence, so a service with an empty group counts too."""
         directory = self._registry()
         services = {entry.service for entry in directory.registrations.values()}
+        directory.silent |= self._without_workers(services)
+        return directory
+
+    def _without_workers(self, services: Collection[str]) -> set[str]:
         groups = {f"{self.topics.namespace}.{name}": name for name in services}
         with suppress(SetupError):  # this login may not ask
             members = self.cluster.members(list(groups))
-            directory.silent |= {groups[group] for group, count in members.items() if not count}
-        return directory
+            return {groups[group] for group, count in members.items() if not count}
+        return set()
 
     def _registry(self) -> Directory:
         directory = Directory()
@@ -68,38 +83,58 @@ class Inspector:
         parts = filter(None, map(self.topics.split, self.cluster.topic_names()))
         return [service for service, lane in parts if lane == "state"]
 
-    def runs(self) -> list[RunView]:
-        """Every run that is open, or ended within the duplicate window, oldest first."""
-        views = [
-            view
-            for (service, partition), rows in self.tables(self.services()).items()
-            for view in all_work(service, partition, rows)
-        ]
-        return sorted(views, key=lambda view: view.row.accepted_at)
+    def asking(self) -> closing[Asking]:
+        directory = self._registry()
+        answering = {name for name, answers in directory.answering.items() if answers}
+        up = answering - directory.silent - self._without_workers(answering)
+        return closing(Asking(self.cluster, self.services(), up, self._without_workers))
 
-    def questions(self) -> list[QuestionView]:
-        """Closed ones too, oldest first."""
-        views = [
-            view
-            for (service, partition), rows in self.tables(
-                self.services(), only=b"question/"
-            ).items()
-            for view in all_questions(service, partition, rows)
-        ]
+    def find(self, ids: Collection[str]) -> list[RunView]:
+        """Those that are open, or ended within the duplicate window."""
+        if not ids:
+            return []
+        with self.asking() as asking:
+            return list(finding.by_id(asking, ids))
+
+    def questions(self, *, closed_too: bool = False) -> list[QuestionView]:
+        """Oldest first. Even without `closed_too`, a few may be closed."""
+        tables = self.tables(self.services(), only=b"question/", history=closed_too)
+        views = [view for home, rows in tables.items() for view in all_questions(*home, rows)]
         return sorted(views, key=lambda view: view.row.asked_at)
 
     def tables(
-        self, services: list[str], *, journals: bool = False, only: bytes = b""
+        self,
+        services: list[str],
+        *,
+        journals: bool = False,
+        only: bytes = b"",
+        history: bool = False,
     ) -> dict[tuple[str, int], dict[str, bytes]]:
-        names = {self.topics.of(service, "state"): service for service in services}
+        """The rows of open work, in memory."""
+        starts = {p: at for name in services for p, at in state_starts(self.cluster, name).items()}
+        tables = self._fold(starts, journals, only)
+        if history:
+            ended = from_beginning(self.cluster, *self._histories(services))
+            for home, rows in self._fold(ended, journals, only).items():
+                tables[home] |= rows
+        return tables
+
+    def _histories(self, services: Collection[str]) -> set[str]:
+        """Those that exist, and that this login can see."""
+        return {self.topics.of(name, "history") for name in services} & {
+            *self.cluster.topic_names()
+        }
+
+    def _fold(
+        self, starts: dict[Place, int], journals: bool, only: bytes
+    ) -> defaultdict[tuple[str, int], dict[str, bytes]]:
         tables: defaultdict[tuple[str, int], dict[str, bytes]] = defaultdict(dict)
-        for record in read_all(self.cluster, from_beginning(self.cluster, *names)):
-            value = record.value
-            if not (record.key or b"").startswith(only):
-                continue
-            if value and not journals and (record.key or b"").startswith(b"entry/"):
-                value = b""  # that it exists is all that a status needs
-            apply_change(tables[names[record.topic], record.partition or 0], record.key, value)
+        for record in read_all(self.cluster, starts):
+            key, value = record.key or b"", record.value
+            if key.startswith(only) and (owner := self.topics.split(record.topic)):
+                if value and not journals and key.startswith(b"entry/"):
+                    value = b""  # that it exists is all that a status needs
+                apply_change(tables[owner[0], record.partition or 0], key, value)
         return tables
 
     def locate(
@@ -111,24 +146,19 @@ class Inspector:
         to_steer: bool = False,
     ) -> Located:
         """Raises `LookupError`. With `or_key`, a key stands for its latest run."""
-        # In this order: a request that leaves the queue meanwhile is in the table by then.
-        queued = list(self._queued(call_id))
-        views = [view for view in self.runs() if capability in (None, view.capability)]
-        matches = [view for view in views if view.id == call_id]
-        if or_key and not matches:
-            matches = [view for view in views if view.row.request.key == call_id]
-            still_open = [view for view in matches if view.row.outcome is None]
-            if to_steer and len(still_open) > 1:
-                names = ", ".join(view.id for view in still_open[:5])
-                raise LookupError(f"key {call_id!r} has several open runs, oldest first: {names}")
-            matches = (still_open if to_steer and still_open else matches)[-1:]
-        found = {
-            place.capability: place for place in queued if capability in (None, place.capability)
+        with self.asking() as asking:
+            views = _by_id(asking, call_id, capability)
+            if or_key and not views:
+                views = _by_key(asking, call_id, capability, to_steer)
+        found = {}
+        if not views:
+            queued = (p for p in self._queued(call_id) if capability in (None, p.capability))
+            found = {place.capability: place for place in queued}
+            with self.asking() as asking:  # a request may have left the queue meanwhile
+                views = _by_id(asking, call_id, capability)
+        found |= {
+            v.capability: Located(v.service, v.partition, v.capability, v.id, v) for v in views
         }
-        for view in matches:
-            found[view.capability] = Located(
-                view.service, view.partition, view.capability, view.id, view
-            )
         if not found:
             raise LookupError(
                 f"no run {call_id!r} in namespace {self.topics.namespace}; "
@@ -139,33 +169,66 @@ class Inspector:
         return next(iter(found.values()))
 
     def watch(self, place: Located) -> Generator[RunRow | JobRow | None, None, None]:
-        """The call's latest row, again after every poll, for ever."""
-        starts = from_beginning(self.cluster, self.topics.of(place.service, "state"))
-        if place.view is not None:
-            starts = {p: start for p, start in starts.items() if p.partition == place.partition}
+        """The call's row once it has ended, and until then None after every poll."""
         keys = {row_key(kind, place.capability, place.call_id).encode() for kind in ("run", "job")}
-        row = None
-        with closing(Reader(self.cluster, starts)) as reader:
-            while True:
-                for record in reader.poll():
-                    if record.key in keys and record.value:
-                        row = decode_row(quote(place.call_id), record.value)
-                yield row if reader.caught_up and isinstance(row, RunRow | JobRow) else None
+        while True:
+            changelogs = self._changelogs(place.service)
+            # From before the question, so that an end which the answer lacks is yet to be read.
+            with closing(Reader(self.cluster, self.cluster.ends(changelogs))) as reader:
+                with self.asking() as asking:
+                    rows = [view.row for view in _by_id(asking, place.call_id, place.capability)]
+                check_at = time.monotonic() + _TOPICS_CHECK_SECONDS
+                while True:
+                    yield next((row for row in rows if row.outcome), None)
+                    values = (r.value for r in reader.poll() if r.key in keys and r.value)
+                    decoded = (decode_row(quote(place.call_id), value) for value in values)
+                    rows = [row for row in decoded if isinstance(row, RunRow | JobRow)]
+                    if not rows and time.monotonic() > check_at:
+                        if self._changelogs(place.service) != changelogs:
+                            break  # the service has been upgraded, or resized
+                        check_at = time.monotonic() + _TOPICS_CHECK_SECONDS
 
-    def event_reader(self, root: str, since: float | None) -> Reader:
+    def _changelogs(self, service: str) -> set[Place]:
+        names = self.topics.of(service, "state"), *self._histories([service])
+        return set(from_beginning(self.cluster, *names))
+
+    def event_reader(
+        self,
+        root: str,
+        since: float | None,
+        margin: float = CLOCK_MARGIN_SECONDS,
+        *,
+        lasting: bool = True,
+    ) -> Reader:
         topic = self.topics.events
         place = Place(topic, partition_of(root, self.cluster.describe([topic])[topic].partitions))
         if since is None:
-            return Reader(self.cluster, {place: BEGINNING})
-        return Reader(
-            self.cluster, self.cluster.offsets_since([place], since - CLOCK_MARGIN_SECONDS)
-        )
+            return Reader(self.cluster, {place: BEGINNING}, lasting=lasting)
+        starts = self.cluster.offsets_since([place], since - margin)
+        return Reader(self.cluster, starts, lasting=lasting)
 
     def events(self, root: str, since: float | None = None) -> list[Event]:
         events = []
-        with closing(self.event_reader(root, since)) as reader:
+        with closing(self.event_reader(root, since, lasting=False)) as reader:
             while not reader.caught_up:
                 events += events_of(root, reader.poll())
+        return events
+
+    def events_of_run(self, view: RunView) -> list[Event]:
+        """Of its whole tree. It reads only from about the run's start to its end."""
+        events = self._events_while(view, _LATE_EVENT_SECONDS)
+        if any(event.kind == "called" and event.call_id == view.id for event in events):
+            return events
+        return self._events_while(view, CLOCK_MARGIN_SECONDS)  # it was queued, or clocks differ
+
+    def _events_while(self, view: RunView, margin: float) -> list[Event]:
+        row, events = view.row, []
+        root, stop_at = row.request.root_id, (row.ended_at or math.inf) + margin
+        with closing(self.event_reader(root, row.accepted_at, margin, lasting=False)) as reader:
+            while not reader.caught_up:
+                events += events_of(root, records := reader.poll())
+                if records and min(record.timestamp for record in records) > stop_at:
+                    break
         return events
 
     def letters(self) -> list[Letter]:
@@ -186,7 +249,9 @@ class Inspector:
         planner = Planner(
             self.topics,
             directory,
-            self.runs() if any(letter.about.call for letter in letters) else [],
+            self.find(
+                {call.run_id or call.call_id for each in letters if (call := each.about.call)}
+            ),
             {topic: count for topic, count in counts.items() if isinstance(count, int) and count},
             time.time(),
         )
@@ -206,6 +271,26 @@ class Inspector:
                 yield Located(
                     owners[record.topic], record.partition or 0, request.capability, call_id
                 )
+
+
+def _by_id(asking: Asking, call_id: str, capability: str | None) -> list[RunView]:
+    try:
+        return list(finding.by_id(asking, [call_id], capability))
+    except ValidationError:  # no run can have such an id, or such a capability
+        return []
+
+
+def _by_key(asking: Asking, key: str, capability: str | None, to_steer: bool) -> list[RunView]:
+    """Its latest run; or to steer, its open one."""
+    with suppress(ValidationError):
+        newest = partial(finding.newest, asking, key=key, capability=capability)
+        still_open = list(newest(statuses=get_args(RunState))) if to_steer else []
+        if len(still_open) > 1:
+            names = ", ".join(view.id for view in still_open[::-1][:5])
+            raise LookupError(f"key {key!r} has several open runs, oldest first: {names}")
+        for view in still_open or newest(limit=1):
+            return _by_id(asking, view.id, view.capability)
+    return []
 
 
 def events_of(root: str, records: list[Record]) -> list[Event]:

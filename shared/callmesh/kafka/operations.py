@@ -1,34 +1,52 @@
 """Writes for an operator, in transactions."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import Clients, begin_transactions, produce
 from callmesh.kafka.refusals import refusal_of
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 
 _STEP_SECONDS = 30.0
+_MAX_GROUPS = 10_000
 _MAX_TRANSACTION_BYTES = 4_000_000
 
 
+class Group(NamedTuple):
+    records: Sequence[Record]
+    offsets: Mapping[Place, tuple[int, str]] = {}  # of the clients' own group, with their metadata
+
+
 def send_atomically(clients: Clients, groups: Sequence[Sequence[Record]]) -> None:
-    """Each group is written whole or not at all, so an interrupted command can be repeated."""
-    producer = None
+    write_in_groups(clients, map(Group, groups))
+
+
+def write_in_groups(
+    clients: Clients, groups: Iterable[Group], transactional_id: str | None = None
+) -> int:
+    """Each group is written whole or not at all, so an interrupted command can be repeated.
+
+    Returns how many there were.
+    """
+    producer, count = None, 0
     try:
-        producer = begin_transactions(clients, _STEP_SECONDS)
-        size = 0
-        for number, group in enumerate(groups, 1):
-            if not size:
-                producer.begin_transaction()
-            for record in group:
+        named = {"transactional.id": transactional_id} if transactional_id else {}
+        producer = begin_transactions(clients, _STEP_SECONDS, **named)
+        for batch in _batches(groups):
+            producer.begin_transaction()
+            for record in (record for group in batch for record in group.records):
                 produce(producer, record)
-                size += record.size
-            if size >= _MAX_TRANSACTION_BYTES or number == len(groups):
-                producer.commit_transaction(_STEP_SECONDS)
-                size = 0
+            if offsets := {p: commit for group in batch for p, commit in group.offsets.items()}:
+                with closing(clients.reader(lasting=False)) as outsider:
+                    wanted = [TopicPartition(*place, *commit) for place, commit in offsets.items()]
+                    group_id = outsider.consumer_group_metadata()
+                producer.send_offsets_to_transaction(wanted, group_id, _STEP_SECONDS)
+            producer.commit_transaction(_STEP_SECONDS)
+            count += len(batch)
     except KafkaException as error:
         with suppress(KafkaException):
             if producer is not None:
@@ -36,3 +54,17 @@ def send_atomically(clients: Clients, groups: Sequence[Sequence[Record]]) -> Non
         cause: KafkaError = error.args[0]
         kind = BrokerUnreachable if cause.retriable() else SetupError
         raise refusal_of(cause) or kind(f"Kafka did not take the records: {cause.str()}") from None
+    return count
+
+
+def _batches(groups: Iterable[Group]) -> Iterator[list[Group]]:
+    """Each is made before its transaction begins, as making it can take longer than that may."""
+    batch, size = [], 0
+    for group in groups:
+        batch.append(group)
+        size += sum(record.size for record in group.records)
+        if size >= _MAX_TRANSACTION_BYTES or len(batch) >= _MAX_GROUPS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

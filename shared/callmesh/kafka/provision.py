@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, TopicInfo
 from callmesh.kafka.negotiation import TopicPlan
-from callmesh.kafka.tuning import DAY_MS, MIB, MINUTE_MS, number_in
+from callmesh.kafka.tuning import DAY_MS, HOUR_MS, MIB, MINUTE_MS, number_in
 from callmesh.protocol.limits import MAX_LETTER_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.names import LANES
 from callmesh.service import Service
@@ -57,7 +57,15 @@ def plans_of(settings: Settings, *names: str) -> list[TopicPlan]:
     return [plan for plan in shared_plans(settings) if plan.name in names]
 
 
-def service_plans(cluster: Cluster, service: Service) -> list[TopicPlan]:
+def history_plan(settings: Settings, service: str, partitions: int) -> TopicPlan:
+    # A worker that was away for less than half of this keeps its copy, and does not read it all.
+    lasting_deletions = {"delete.retention.ms": str(HOUR_MS)}
+    return TopicPlan(
+        settings.topics.of(service, "history"), partitions, _COMPACTED | lasting_deletions
+    )
+
+
+def service_plans(cluster: Cluster, service: Service, *, history: bool = True) -> list[TopicPlan]:
     settings = cluster.settings
     names = {lane: settings.topics.of(service.name, lane) for lane in LANES}
     existing = cluster.describe(names.values())
@@ -66,7 +74,9 @@ def service_plans(cluster: Cluster, service: Service) -> list[TopicPlan]:
         TopicPlan(name, partitions, _COMPACTED if lane == "state" else _kept_for(7))
         for lane, name in names.items()
     ]
-    ours = {*names.values(), *(plan.name for plan in shared_plans(settings))}
+    history_topic = history_plan(settings, service.name, partitions)
+    plans += [history_topic] if history else []
+    ours = {*names.values(), history_topic.name, *(plan.name for plan in shared_plans(settings))}
     for topic in dict.fromkeys(
         [*input_topics(service, settings), *output_topics(service, settings)]
     ):
@@ -104,16 +114,18 @@ def check(cluster: Cluster, service: Service, found: Mapping[str, TopicInfo]) ->
     """
     settings, topics = cluster.settings, cluster.settings.topics
     own = [found[topics.of(service.name, lane)] for lane in LANES]
+    own += filter(None, [found.get(topics.of(service.name, "history"))])
     for other in own[1:]:
         if other.partitions != own[0].partitions:
             raise SetupError(
                 f"{own[0].name} has {own[0].partitions} partitions and {other.name} has "
-                f"{other.partitions}: a service's four topics must agree, and cannot be grown"
+                f"{other.partitions}: a service's topics must agree: run "
+                f"`callmesh topics resize {service.name} {max(info.partitions for info in own)}`"
             )
     written = [info.name for info in own] + output_topics(service, settings)
     written += [topics.registry, topics.events, topics.client_replies, topics.dlq]
     configs = cluster.configs(list(dict.fromkeys(written)))
-    for name in topics.of(service.name, "state"), topics.registry:
+    for name in *(info.name for info in own[3:]), topics.registry:
         if (policy := configs[name].get("cleanup.policy", "compact")) != "compact":
             raise SetupError(f"{name} has cleanup.policy={policy}, which loses rows: set compact")
     for name in *(topics.of(service.name, lane) for lane in LANES[:3]), topics.events, topics.dlq:

@@ -15,6 +15,7 @@ from callmesh.protocol.records import Place, Record
 
 BEGINNING = OFFSET_BEGINNING
 _POLL_RECORDS = 500
+_CHUNK_RECORDS, _CHUNK_BYTES = 1500, 2_000_000
 _STALL_SECONDS = 90.0
 
 
@@ -48,7 +49,7 @@ class Reader:
 
     def __init__(self, cluster: Cluster, starts: Mapping[Place, int], *, lasting: bool = True):
         self._brokers, self._group = cluster.settings.brokers, cluster.clients.prefix
-        self._cluster, self._reached = cluster, dict(starts)
+        self._cluster, self.reached = cluster, dict(starts)
         self._aim_at_ends()
         self._lock = threading.Lock()  # closing must wait for a poll in another thread
         self._consumer = cluster.clients.reader(lasting=lasting)
@@ -83,17 +84,26 @@ class Reader:
             raise BrokerUnreachable(f"Kafka at {self._brokers} stopped answering for {topic}")
         return records
 
+    def poll_many(self) -> list[Record]:
+        """What is there at once, up to a few polls."""
+        records = more = self.poll()
+        size = sum(len(record.value or b"") for record in records)
+        while more and len(records) < _CHUNK_RECORDS and size < _CHUNK_BYTES:
+            more = self.poll(0)
+            records, size = records + more, size + sum(len(r.value or b"") for r in more)
+        return records
+
     def close(self) -> None:
         with self._lock:
             self._consumer.close()
 
     def _aim_at_ends(self) -> None:
-        ends = self._cluster.ends(self._reached).items()
-        self._behind = {place: end for place, end in ends if end > max(self._reached[place], 0)}
+        ends = self._cluster.ends(self.reached).items()
+        self._behind = {place: end for place, end in ends if end > max(self.reached[place], 0)}
         self._progress_at = time.monotonic()
 
     def _note_progress(self, place: Place, offset: int) -> None:
-        self._reached[place] = offset
+        self.reached[place] = offset
         if place in self._behind:
             self._progress_at = time.monotonic()
             if offset >= self._behind[place]:

@@ -1,65 +1,87 @@
-"""Reads what a new owner needs: the group's offsets, then the changelog. Blocks."""
+"""Reads what a new owner needs: the group's offsets, and the changelogs past its store."""
 
-import threading
+import asyncio
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from callmesh.core.state.table import apply_change
-from callmesh.kafka.cluster import Cluster
+from callmesh.core.node.node import Node
+from callmesh.core.state.checkpoint import LogFacts
+from callmesh.core.state.table import Part
 from callmesh.kafka.connection import Connection
-from callmesh.kafka.reader import BEGINNING, Reader
+from callmesh.kafka.reader import Reader
 from callmesh.kafka.tuning import DAY_MS, number_in
-from callmesh.protocol.records import Place, TopicChanged
+from callmesh.protocol.names import Changelog
+from callmesh.protocol.records import Place, Record, TopicChanged
 
 
-@dataclass(frozen=True, slots=True)
-class Restored:
+class Survey(NamedTuple):
     offsets: dict[Place, int]
-    # Absent for a partition to which nobody has written since we did.
-    rows: dict[int, dict[str, bytes]]
+    logs: dict[Part, LogFacts]
 
 
-def restore(
-    connection: Connection,
-    places: Sequence[Place],
-    partitions: Collection[int],
-    remembered_up_to: Mapping[int, int],
-    abandoned: threading.Event,
-) -> Restored:
-    cluster, state_topic = connection.cluster, connection.topic("state")
+def survey(connection: Connection, places: Sequence[Place], partitions: Collection[int]) -> Survey:
+    """Blocks."""
+    cluster, topic_ids = connection.cluster, connection.topic_ids
     # First, because it waits for the last owner's open transaction to end one way or the other.
-    offsets = connection.topic_ids.starting_offsets(places, connection.origins)
-
-    # Every owner writes before it serves, so silence means that our memory is still the truth.
-    since = _read(cluster, state_topic, remembered_up_to, abandoned)
-    stale = {number: BEGINNING for number in partitions if since.get(number, True)}
-    return Restored(offsets, _read(cluster, state_topic, stale, abandoned))
-
-
-def _read(
-    cluster: Cluster, topic: str, starts: Mapping[int, int], abandoned: threading.Event
-) -> dict[int, dict[str, bytes]]:
-    rows: dict[int, dict[str, bytes]] = {number: {} for number in starts}
-    if starts:
-        began = time.monotonic()
-        places = {Place(topic, number): start for number, start in starts.items()}
-        with closing(Reader(cluster, places, lasting=False)) as reader:
-            while not reader.caught_up and not abandoned.is_set():
-                for record in reader.poll():
-                    apply_change(rows[record.partition or 0], record.key, record.value)
-        _check_no_deletion_was_missed(cluster, topic, time.monotonic() - began)
-    return rows
+    offsets = topic_ids.starting_offsets(places, connection.origins)
+    changelogs: list[Changelog] = ["state", "history"] if connection.has_history else ["state"]
+    parts = {Place(connection.topic(c), n): (c, n) for c in changelogs for n in partitions}
+    configs = cluster.configs([connection.topic(changelog) for changelog in changelogs])
+    beginnings, ends, logs = cluster.beginnings(parts), cluster.ends(parts), {}
+    for place, (changelog, number) in parts.items():
+        floor = topic_ids.floors.get(number, 0) if changelog == "state" else 0
+        start = max(beginnings[place], floor if floor <= ends[place] else 0)
+        kept = deletions_kept_seconds(configs[place.topic])
+        logs[changelog, number] = LogFacts(topic_ids.id_of(place.topic), start, ends[place], kept)
+    return Survey(offsets, logs)
 
 
-def _check_no_deletion_was_missed(cluster: Cluster, topic: str, seconds: float) -> None:
+def deletions_kept_seconds(config: Mapping[str, str]) -> float:
+    """A service that hides the setting has not let us shorten it from Kafka's default."""
+    kept_ms = number_in(config, "delete.retention.ms")
+    return (DAY_MS if kept_ms is None else kept_ms) / 1000
+
+
+async def read_changelogs(
+    connection: Connection,
+    node: Node,
+    starts: Mapping[Part, int],
+    logs: Mapping[Part, LogFacts],
+    store: Callable[[], Awaitable[None]],
+) -> int:
+    """Gives the node the parts' records, and returns how many. `store` flushes each chunk."""
+    began, count = time.monotonic(), 0
+    for part, start in starts.items():
+        if start >= logs[part].end:
+            node.read(part, [], start)
+    unread = {Place(connection.topic(c), n): (c, n) for c, n in starts if node.is_reading((c, n))}
+    if not unread:
+        return 0
+    places = {place: starts[part] for place, part in unread.items()}
+    reader = await asyncio.to_thread(Reader, connection.cluster, places, lasting=False)
+    try:
+        while unread:
+            chunk: defaultdict[Place, list[Record]] = defaultdict(list)
+            for record in await asyncio.to_thread(reader.poll_many):
+                chunk[record.place].append(record)
+            for place, part in list(unread.items()):
+                _check_no_deletion_was_missed(place.topic, logs[part], time.monotonic() - began)
+                node.read(part, chunk[place], reader.reached[place])
+                count += len(chunk[place])
+                if not node.is_reading(part):
+                    del unread[place]
+            await store()
+    finally:
+        asyncio.get_running_loop().run_in_executor(None, reader.close)
+    return count
+
+
+def _check_no_deletion_was_missed(topic: str, log: LogFacts, seconds: float) -> None:
     """A reader that is slower than compaction can see a row, and not that it was deleted."""
-    kept_ms = number_in(cluster.configs([topic])[topic], "delete.retention.ms")
-    if kept_ms is None:  # a service that hides the setting has not let us shorten it
-        kept_ms = DAY_MS  # Kafka's default
-    if seconds * 1000 >= kept_ms:
+    if seconds >= log.deletions_kept_seconds:
         raise TopicChanged(
-            f"reading {topic} took {seconds:.1f} s, and deletions stay for {kept_ms / 1000:g} s: "
-            "raise its delete.retention.ms"
+            f"reading {topic} took {seconds:.1f} s, and deletions stay for "
+            f"{log.deletions_kept_seconds:g} s: raise its delete.retention.ms"
         )

@@ -1,56 +1,19 @@
-"""Faust's table, its store and its manager, as the host needs them."""
+"""Faust's table manager, as a takeover needs it. The table itself is the core's."""
 
 import asyncio
 import logging
-import threading
 import time
-from typing import Any, NoReturn
+from typing import Any
 
-import faust
-from faust.stores import base
 from faust.tables import TableManager
 from faust.types import TP
 
-from callmesh.core.state.table import PartitionedRows
 from callmesh.kafka.membership import Assignment
-from callmesh.kafka.restore import restore
+from callmesh.kafka.restore import survey
 from callmesh.kafka.transport import HostedApp
 from callmesh.protocol.records import TopicChanged
 
 log = logging.getLogger("callmesh.worker")
-
-
-def _unused(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError("callmesh restores its table itself")
-
-
-class Store(PartitionedRows, base.Store[Any, Any]):
-    """Faust's own store in memory keeps the keys of a partition that it has lost."""
-
-    apply_changelog_batch = backup_partition = reset_state = restore_backup = _unused
-
-    def __init__(self, table: faust.Table[Any, Any]) -> None:
-        PartitionedRows.__init__(self)
-        base.Store.__init__(self, "memory://", table.app, table)
-
-
-class StateTable(faust.Table[Any, Any]):
-    """Keyed by partition and row key. Its writes join the host's batch, by way of its store."""
-
-    def _new_store(self) -> Store:
-        return Store(self)
-
-    def _changelog_topic_name(self) -> str:
-        return f"{self.app.conf.id}.{self.name}"
-
-    def on_key_get(self, key: Any) -> None:
-        pass
-
-    def on_key_set(self, key: Any, value: Any) -> None:
-        pass
-
-    def on_key_del(self, key: Any) -> None:
-        pass
 
 
 class Tables(TableManager):
@@ -79,28 +42,18 @@ class Tables(TableManager):
 
     async def _take_over(self, assignment: Assignment) -> None:
         app, host, began = self.app, self.app.host, time.monotonic()
-        connection, abandoned = host.connection, threading.Event()
-        partitions = self._owned_partitions(assignment)
-        try:
-            restored = await asyncio.to_thread(
-                restore,
-                connection,
-                assignment.places,
-                partitions,
-                host.forget_all_but(partitions),
-                abandoned,
-            )
-        finally:
-            abandoned.set()
-        rows = sum(map(len, restored.rows.values()))
-        await host.take_over(assignment, restored)
+        connection, partitions = host.connection, self._owned_partitions(assignment)
+        found = await asyncio.to_thread(survey, connection, assignment.places, partitions)
+        rows = await host.take_over(assignment, found)
         app.flow_control.resume()
         app.group.resume_flow()
-        app.group.fetch_from(assignment, restored.offsets)
-        connection.send_heartbeat([])
+        app.group.fetch_from(assignment, found.offsets)
+        host.beat()
         took = time.monotonic() - began
         host.monitor.metrics.note_restore(took, rows)
-        log.info("serving partitions %s (%d rows read in %.2f s)", sorted(partitions), rows, took)
+        log.info(
+            "serving partitions %s (%d records read in %.2f s)", sorted(partitions), rows, took
+        )
 
     def _owned_partitions(self, assignment: Assignment) -> set[int]:
         connection = self.app.host.connection

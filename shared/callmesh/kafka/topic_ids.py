@@ -24,6 +24,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, TopicInfo
+from callmesh.kafka.floors import floors_in, with_floor, without_floor
 from callmesh.protocol.records import Place, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 
@@ -36,7 +37,7 @@ _LOOK_SECONDS = 0.2
 
 
 class TopicIds:
-    """The topics that a worker reads. Any thread may call it, and all but `label` can block."""
+    """The topics that a worker reads. Any thread may call it. Checks and offsets block."""
 
     def __init__(
         self,
@@ -49,13 +50,18 @@ class TopicIds:
         self._ids = {name: info.id for name, info in found.items()}
         self._inputs = frozenset(inputs)
         self._state_topic = state_topic
+        self.floors: dict[int, int] = {}  # by partition, as `starting_offsets` last found them
         self._deleted: frozenset[str] = frozenset()
         # Or an answer from before a deletion could pass for the topic's return.
         self._checking = threading.Lock()
 
-    def label(self, topic: str) -> str:
+    def id_of(self, topic: str) -> str:
+        return self._ids[topic]
+
+    def label(self, topic: str, floor: int = 0) -> str:
         """The metadata to commit with an offset of the topic."""
-        return _LABEL + self._ids[topic]
+        label = label_for(self._ids[topic])
+        return with_floor(label, floor, self._ids[self._state_topic]) if floor else label
 
     def check(self, assigned: Sequence[Place] = ()) -> dict[str, TopicInfo]:
         """Returns the topics that exist. Raises for any change but the deletion of an input."""
@@ -99,6 +105,8 @@ class TopicIds:
         places = [place for place in places if place.topic in found]
         # First, because it waits for the last owner's open transaction to end one way or the other.
         commits = cluster.commits(cluster.clients.prefix, places)
+        self.floors = floors_in(commits, self._ids.get(self._state_topic, ""))
+        commits = {place: (at, without_floor(label)) for place, (at, label) in commits.items()}
         self._check_state_was_kept(commits)
         beginnings, ends = cluster.beginnings(places), cluster.ends(places)
         offsets = dict(beginnings)
@@ -139,6 +147,10 @@ class TopicIds:
         if origin is None or origin.topic_id != self._ids[place.topic]:
             return False
         return place.partition < origin.partitions
+
+
+def label_for(topic_id: str) -> str:
+    return _LABEL + topic_id
 
 
 def _unlisted(places: Sequence[Place], found: Mapping[str, TopicInfo]) -> Place | None:

@@ -15,6 +15,8 @@ from typing import NoReturn
 import uvloop
 from confluent_kafka import KafkaException
 
+from callmesh.disk.rocks import StoreDamaged
+from callmesh.disk.slots import Slot
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.app import WorkerApp
 from callmesh.kafka.connection import Connection
@@ -43,7 +45,15 @@ class Wedged(Exception):
     pass
 
 
-_EXPECTED = KafkaException, BrokerUnreachable, Evicted, LoopBlocked, TopicChanged, Wedged
+_EXPECTED = (
+    KafkaException,
+    BrokerUnreachable,
+    Evicted,
+    LoopBlocked,
+    StoreDamaged,
+    TopicChanged,
+    Wedged,
+)
 
 
 class Worker:
@@ -73,6 +83,9 @@ class Worker:
         if self._restarts:
             time.sleep(min(0.1 * 2 ** min(self._restarts, 10), _MAX_BACKOFF_SECONDS))
         try:
+            self._slot = Slot(
+                self._settings.state_dir, f"{self._settings.namespace}.{self._service.name}"
+            )
             connection = Connection(self._service, self._settings, self._wait_for_broker)
         except (BrokerUnreachable, KafkaException, SetupError) as error:
             if self._wait_for_broker is not None and isinstance(error, BrokerUnreachable):
@@ -83,9 +96,9 @@ class Worker:
     async def _serve(self, connection: Connection) -> NoReturn:
         loop = asyncio.get_running_loop()
         self._monitor.state = "starting"
-        log.info("metrics at %s/metrics", self._monitor.url)
+        log.info("metrics at %s/metrics; store in %s", self._monitor.url, self._slot.folder)
         async with open_resources(self._service, {}) as resources:
-            app = WorkerApp(connection, resources, self._monitor, self._fail)
+            app = WorkerApp(connection, self._slot.store, resources, self._monitor, self._fail)
             host, stop = app.host, asyncio.Event()
             try:
                 # Only now: a worker whose lifespan fails must not draw calls to itself.
@@ -142,6 +155,8 @@ class Worker:
         if isinstance(error, SetupError | UnreadableRow):
             log.error("%s", error)
             _exit(2)
+        if isinstance(error, StoreDamaged):
+            self._slot.discard()
         expected = isinstance(error, _EXPECTED)
         cause = error.args[0].str() if isinstance(error, KafkaException) else error
         action = "stopping" if self._stopping else "starting afresh"

@@ -16,10 +16,10 @@ from callmesh.core.state.observations import (
     Ended,
     Observation,
     Queued,
-    RunState,
     WaitedInKafka,
 )
-from callmesh.protocol.messages import Status
+from callmesh.protocol.messages import RunState, Status
+from callmesh.protocol.reports import Full
 from callmesh.service import Service
 
 # Anyone can name a capability in a request, and every name would be a series for ever.
@@ -119,6 +119,7 @@ class Metrics(Collector):
         for key, count in census.runs.items():
             runs[key] = count
         yield self._gauge("open_runs", "Open runs", ["capability", "state"], runs)
+        yield from self._backpressure(census)
         known = [name for name in list(self._names) if name]
         for name, text, names, values in (
             ("open_agent_requests", "Queued or running", self._service._agents, census.jobs),
@@ -129,6 +130,24 @@ class Metrics(Collector):
             for capability, value in values.items():
                 series[self._label(capability)[1:]] = value
             yield self._gauge(name, text, ["capability"], series)
+
+    def _backpressure(self, census: Census) -> Iterator[GaugeMetricFamily]:
+        reading = census.reading_history
+        yield self._gauge("partitions_reading_history", "New work waits there", [], {(): reading})
+        own = *self._service._workflows, *self._service._agents
+        queued: dict[tuple[str, ...], float] = {(name,): 0 for name in own}
+        queued |= {self._label(name)[1:]: count for name, count in census.queued.items()}
+        yield self._gauge("queued_on_disk", "Work that waits for its turn", ["capability"], queued)
+        full: dict[tuple[str, ...], float] = {
+            (self._label(each.capability)[1], self._commonest_wait(each)): 1 for each in census.full
+        }
+        text = "Present while a capability takes no more work"
+        yield self._gauge("capability_full", text, ["capability", "waits_for"], full)
+
+    def _commonest_wait(self, full: Full) -> str:
+        if not full.waits:
+            return "its handlers" if full.capability in self._service._agents else "its turn"
+        return self._label(full.waits[0].callee)[1]
 
     def _observe_end(self, ended: Ended) -> None:
         labels = self._label(ended.request.capability)

@@ -24,10 +24,11 @@ class Monitor:
         self, service: Service, namespace: str, address: tuple[str, int], restarts: int
     ) -> None:
         self.state = "connecting"
+        self.notes: list[str] = []  # what a worker that serves is not doing
         self.metrics = Metrics(service, restarts, self._take_census)
         self._census: tuple[asyncio.AbstractEventLoop, Callable[[], Census]] | None = None
         self._tracing = _tracing(service.name, namespace)
-        self.url = Probes(*address, lambda: self.state).url
+        self.url = Probes(*address, lambda: (self.state, self.notes)).url
 
     def watch(self, census: Callable[[], Census]) -> None:
         """`census` will be called on the running loop."""

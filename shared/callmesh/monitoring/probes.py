@@ -17,9 +17,9 @@ _SILENCE_SECONDS = 5
 
 
 class Probes(ThreadingHTTPServer):
-    """`state` says what the worker is doing. Only "serving" is ready."""
+    """`state` says what the worker is doing, with any notes. Only "serving" is ready."""
 
-    def __init__(self, host: str, port: int, state: Callable[[], str]) -> None:
+    def __init__(self, host: str, port: int, state: Callable[[], tuple[str, list[str]]]) -> None:
         self.state = state
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
@@ -51,14 +51,14 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = _SILENCE_SECONDS
 
     def do_GET(self) -> None:
-        path, state = self.path.partition("?")[0], self.server.state()
+        path, (state, notes) = self.path.partition("?")[0], self.server.state()
         if path == "/metrics":
             encode, content_type = choose_encoder(self.headers.get("Accept", ""))
             self._answer(HTTPStatus.OK, encode(REGISTRY), content_type)
         elif path in ("/healthz", "/readyz"):
             is_well = path == "/healthz" or state == "serving"
             status = HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE
-            self._answer(status, f"{state}\n".encode())
+            self._answer(status, "".join(f"{line}\n" for line in (state, *notes)).encode())
         else:
             self._answer(HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n")
 

@@ -9,7 +9,8 @@ from callmesh.protocol.names import CAPABILITY_PATTERN
 from callmesh.protocol.values import clip, clip_traceback
 
 # Raised only for a change that an older reader would misread. A new optional field is not one.
-FORMAT_VERSION = 1
+# Each message and row carries the lowest version that can read it, so most still say 1.
+FORMAT_VERSION = 2
 
 Id = Annotated[str, StringConstraints(min_length=1, max_length=MAX_ID_LENGTH)]
 Key = Annotated[str, StringConstraints(max_length=MAX_KEY_LENGTH)]
@@ -33,7 +34,7 @@ class Part(BaseModel):
 class Versioned(Part):
     """A whole message or row."""
 
-    v: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION, description="Format version")
+    v: int = Field(default=1, ge=1, le=1, description="Format version")
 
     def encode(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_none=True)

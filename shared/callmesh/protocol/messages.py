@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, TypeAdapter
 
@@ -21,12 +21,14 @@ from callmesh.protocol.base import (
     Word,
 )
 from callmesh.protocol.budget import Budget
-from callmesh.protocol.limits import MAX_DEADLOCK_LENGTH
+from callmesh.protocol.limits import MAX_DEADLOCK_LENGTH, MAX_RUNS_PER_QUERY
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, secrets_in
 from callmesh.protocol.values import BadValue, parse_value
 
 Status = Literal["completed", "failed", "cancelled"]
+RunState = Literal["running", "waiting", "held", "paused", "parked"]
+RunStatus = Literal[RunState, Status]
 
 
 class Failure(Part):
@@ -262,18 +264,28 @@ class Result(Versioned):
         return self.model_dump_json().encode()
 
 
-Message = (
-    Request
-    | Reply
-    | Idle
-    | Cancel
-    | Signal
-    | RetryRun
-    | PauseRun
-    | DeadlockProbe
-    | Answer
-    | Release
-)
+class Query(Versioned):
+    """Asks a partition's owner about its runs: by `ids` if there are any, and else newest first."""
+
+    type: Literal["query"] = "query"
+    call_id: Id = Field(description="This query's own id")
+    ids: list[Id] = Field(default_factory=list, max_length=MAX_RUNS_PER_QUERY)
+    capability: CapabilityName | None = None
+    key: Key | None = None
+    statuses: list[RunStatus] = Field(default_factory=list, max_length=len(get_args(RunStatus)))
+    after: str = Field(default="", max_length=4096, description="The `next` of the last report")
+    limit: int = Field(default=MAX_RUNS_PER_QUERY, ge=0, le=MAX_RUNS_PER_QUERY)
+    census: bool = Field(default=False, description="Also say what is open, and what is full")
+
+    @property
+    def needs_history(self) -> bool:
+        return not (self.statuses and set(self.statuses) <= set(get_args(RunState)))
+
+
+AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
+# What may name work that has ended, and so may need the history.
+Deferrable = Request | Answer | AnySteering
+Message = Deferrable | Reply | Idle | Release | Query
 
 
 def secret_fields_in(message: Message | None) -> list[str]:

@@ -75,6 +75,12 @@ class Heartbeat(Versioned):
     open_breakers: list[str] = Field(
         default_factory=list, description="In the worker that wrote it"
     )
+    has_history: Literal[True] | None = Field(
+        default=None, description="The service is in format 2, so its workers answer queries"
+    )
+    overflowing: list[str] | None = Field(
+        default=None, description="Workflows whose input the service's other workers must hold"
+    )
     silent_before: Count = Field(
         default=0, description="A service whose last record is before this offset is silent"
     )

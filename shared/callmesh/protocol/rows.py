@@ -12,7 +12,16 @@ from callmesh.protocol.base import FORMAT_VERSION, Part, Time, Traceback, Usage,
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.lifecycles import CallState
-from callmesh.protocol.messages import Answer, Cancel, Failure, Outcome, Request, Signal, Turn
+from callmesh.protocol.messages import (
+    Answer,
+    Cancel,
+    Deferrable,
+    Failure,
+    Outcome,
+    Request,
+    Signal,
+    Turn,
+)
 from callmesh.protocol.names import Lane
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import FieldNames
@@ -45,6 +54,20 @@ class Tries(Part):
     usage: Usage = Field(default_factory=dict)
 
 
+Line = Literal["woken", "called", "new", "job"]
+
+
+class Dormancy(Part):
+    """What an owner needs to know of open work that it keeps only on disk."""
+
+    status: Literal["waiting", "held", "paused", "parked"] = "waiting"
+    queued: bool = Field(default=False, description="It waits to begin, or for room to go on")
+    unapproved: bool = False
+    line: Line | None = Field(default=None, description="Where it waits for room")
+    ready_at: Time | None = Field(default=None, description="From when it is in that line")
+    due_at: Time | None = Field(default=None, description="Its earliest deadline")
+
+
 class WorkRow(Expiring):
     """A request that this service has accepted. Once ended, it answers repeats until it expires."""
 
@@ -54,6 +77,7 @@ class WorkRow(Expiring):
     accepted_at: Time
     order: int = Field(description="Order of acceptance on its partition")
     idle: bool = Field(default=False, description="Its caller has been told that it only waits")
+    dormant: Dormancy | None = Field(default=None, description="Absent while it is in memory")
     outcome: Outcome | None = None
     ended_at: Time | None = None
 
@@ -189,6 +213,7 @@ class CallRow(Versioned):
     route: Route | None = None
     tries: Tries = Field(default_factory=Tries)
     letter_id: str | None = None
+    redriven: Literal[True] | None = Field(default=None, description="Held until its run has room")
     scopes: list[Scope] = Field(default_factory=list, description="Outermost first")
     share: float | None = Field(default=None, description="Of what they have left, for a workflow")
 
@@ -221,6 +246,10 @@ class QuestionRow(Expiring):
     state: Literal["open", "answered", "expired", "withdrawn"] = "open"
     answer: Answer | None = None
     closed_at: Time | None = None
+
+    @property
+    def is_granted(self) -> bool:
+        return self.answer is not None and self.answer.value is True
 
 
 class AccountRow(Versioned):
@@ -263,11 +292,45 @@ class SourceRow(Versioned):
     offset: int
 
 
-class OwnerRow(Versioned):
-    """Whether the partition's last owner let go of it in good order. Key: `owner`."""
+class Resize(Part):
+    before: int
+    after: int
 
+
+class OwnerRow(Versioned):
+    """How the partition's last owner left it. Key: `owner`.
+
+    Version 2 says that part of the table is in the history topic, which stops an older worker.
+    """
+
+    v: int = Field(default=1, ge=1, le=FORMAT_VERSION, description="Format version")
     type: Literal["owner"] = "owner"
-    released: bool
+    released: bool = Field(description="It let go in good order")
+    orders_below: int | None = Field(default=None, description="No row's `order` has reached this")
+    resize: Resize | None = Field(default=None, description="One that has begun, and not ended")
+
+
+class DeferredRow(Versioned):
+    """A message that waits for the history to be read. Key: `deferred/<its place in line>`."""
+
+    v: int = Field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["deferred"] = "deferred"
+    message: Annotated[Deferrable, Field(discriminator="type")]
+    lane: Lane
+    reply_to: ReplyAddress | None = None
+    traceparent: str | None = None
+    partition: int = Field(description="With `offset` and `written_at`, where it was read")
+    offset: int
+    written_at: Time
+
+
+class ForwardRow(Expiring):
+    """Where a resize has moved an open call or question. Key: `forward/<its id>`."""
+
+    v: int = Field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["forward"] = "forward"
+    partition: int
+    turn: Turn | None = Field(default=None, description="Of the attempt that was out")
 
 
 Row = (
@@ -283,6 +346,8 @@ Row = (
     | MovedRow
     | SourceRow
     | OwnerRow
+    | DeferredRow
+    | ForwardRow
 )
 
 

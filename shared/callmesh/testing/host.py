@@ -6,15 +6,18 @@ from callmesh.core.node.announce import registrations, rivalries
 from callmesh.core.node.node import Node, Transaction
 from callmesh.core.node.undelivered import substitute_for
 from callmesh.core.state.batch import MAX_BATCH_BYTES
+from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Notice
-from callmesh.core.state.table import PartitionedRows, apply_change
+from callmesh.core.state.table import Part, Table
 from callmesh.core.state.world import Layout
+from callmesh.protocol.names import Changelog
 from callmesh.protocol.records import Place, Record
 from callmesh.runtime.logs import warn
 from callmesh.service import Service
 from callmesh.testing.log import MemoryLog, end_of
+from callmesh.testing.store import MemoryStore
 
 _STAND_IN = "stand-in-"
 _POLL_RECORDS = 500
@@ -27,11 +30,14 @@ class MemoryHost:
         log: MemoryLog,
         name: str,
         max_batch_bytes: int = MAX_BATCH_BYTES,
+        store: MemoryStore | None = None,
+        has_history: bool = True,
         **options: int | float,
     ) -> None:
         self.service = service
         self.log = log
-        self.table = PartitionedRows()
+        self.store = store or MemoryStore()
+        self.table = Table(self.store, has_history=has_history)
         self.directory = Directory()
         namespace = log.topics.namespace
         self.inputs = [w.input._resolve(namespace) for w in service._newest_workflows() if w.input]
@@ -47,8 +53,7 @@ class MemoryHost:
         self.core = self.node.core
         self.fetched: dict[Place, int] = {}
         self.clock_skew = 0.0
-        self._state_topic = log.topics.of(service.name, "state")
-        self._written_up_to: dict[int, int] = {}
+        self.unread: dict[Part, int] = {}  # the offset from which each changelog is yet to be read
         self._registry_position = 0
 
     @property
@@ -73,32 +78,55 @@ class MemoryHost:
             self.node.on_directory_change()
         return bool(records)
 
-    def assign(self, partitions: Collection[int]) -> list[int]:
-        """Restores and claims the partitions. Returns those whose memory could be kept."""
+    def assign(self, partitions: Collection[int]) -> None:
+        """Restores and claims the partitions."""
+        self.begin_reading(partitions)
+        for part in list(self.unread):
+            self.read(part)
+        self.claim()
+
+    def begin_reading(self, partitions: Collection[int]) -> list[str]:
+        """Returns why any stored copy was not believed."""
+        changelogs: list[Changelog] = ["state", "history"] if self.table.has_history else ["state"]
+        logs = {(c, number): self._facts((c, number)) for c in changelogs for number in partitions}
+        self.unread, doubts = self.node.begin_reading(logs, self.now)
+        return doubts
+
+    def read(self, part: Part, most: int | None = None) -> None:
+        log = self._changelog(part)
+        unread = [record for record in log if record.offset >= self.unread[part]]
+        records = unread[:most]
+        self.unread[part] = end_of(log if records == unread else records)
+        self.node.read(part, records, self.unread[part])
+        if not self.node.is_reading(part):
+            del self.unread[part]
+        if not self.node.serving:
+            self.cut_and_commit()
+
+    def claim(self) -> None:
         log, name = self.log, self.service.name
-        keep = [
-            number
-            for number in self.table.partitions
-            if number in partitions and self._written_up_to.get(number) == self._end_of(number)
-        ]
-        for number in [number for number in self.table.partitions if number not in keep]:
-            self.node.drop(number)
         self.follow_registry()
         topics = [log.topics.of(name, lane) for lane in ("replies", "control", "requests")]
         self.fetched = {
             Place(topic, number): log.committed.get((name, topic, number), 0)
             for topic in topics + self.inputs
-            for number in partitions
+            for number in self.table.partitions
         }
-        restored: dict[int, dict[str, bytes]] = {n: {} for n in partitions if n not in keep}
-        for number, rows in restored.items():
-            for record in log.partition(self._state_topic, number):
-                apply_change(rows, record.key, record.value)
-        self.node.claim(restored, self.fetched, self.now)
-        return keep
+        self.node.claim(self.fetched, self.now)
 
-    def _end_of(self, partition: int) -> int:
-        return end_of(self.log.partition(self._state_topic, partition))
+    def rows(self, number: int) -> dict[str, bytes]:
+        partition = self.table.partitions[number]
+        return dict(partition.items("history")) | dict(partition.items("state"))
+
+    def _changelog(self, part: Part) -> list[Record]:
+        return self.log.partition(self.log.topics.of(self.service.name, part[0]), part[1])
+
+    def _facts(self, part: Part) -> LogFacts:
+        topic, end = self.log.topics.of(self.service.name, part[0]), end_of(self._changelog(part))
+        floor = self.log.floors.get((self.service.name, part[1]), 0) if part[0] == "state" else 0
+        return LogFacts(
+            f"{self.log.cluster_id}/{topic}", floor, end, self.log.deletions_kept_seconds
+        )
 
     def poll(self, place: Place, most: int = _POLL_RECORDS) -> list[Record]:
         """Hands the node what it would accept now of one partition."""
@@ -131,24 +159,27 @@ class MemoryHost:
                 record, _ = substitute_for(record, why, *writer, self.now, number)
             self.log.append([record])
 
-    def commit(self, transaction: Transaction) -> None:
+    def commit(self, transaction: Transaction) -> dict[Part, int]:
+        """Returns the offsets just past its rows."""
+        name = self.service.name
         self._send(self.records_of(transaction))
         for place, offset in transaction.offsets.items():
-            self.log.committed[self.service.name, *place] = offset
-        self._written_up_to = {number: self._end_of(number) for number in self.table.partitions}
+            self.log.committed[name, *place] = offset
+            if place.topic == self.log.topics.of(name, "replies"):
+                self.log.floors[name, place.partition] = transaction.floors[place.partition]
         self._send(transaction.outside_replies)
+        parts = {(changelog, number) for changelog, number, _ in transaction.rows}
+        return {part: end_of(self._changelog(part)) for part in parts}
 
     def records_of(self, transaction: Transaction) -> list[Record]:
         return transaction.records + [
-            Record(self._state_topic, partition, key.encode(), value)
-            for (partition, key), value in transaction.rows.items()
+            Record(self.log.topics.of(self.service.name, changelog), number, key.encode(), value)
+            for (changelog, number, key), value in transaction.rows.items()
         ]
 
-    def cut_and_commit(self) -> Transaction:
-        transaction = self.node.cut()
-        self.commit(transaction)
-        self.node.on_committed(transaction)
-        return transaction
+    def cut_and_commit(self) -> None:
+        transaction = self.node.cut(self.now)
+        self.node.on_committed(transaction, self.commit(transaction))
 
     def crash(self) -> None:
         """Loses all memory. The node is of no further use."""

@@ -13,9 +13,13 @@ class MemoryLog:
     def __init__(self, namespace: str, partitions: int) -> None:
         self.topics = Topics(namespace)
         self.partitions = partitions
+        self.cluster_id = "memory"
+        self.deletions_kept_seconds = 600.0
+        self._first_compacted: dict[tuple[str, int, int], float] = {}  # of each tombstone
         self.now = 1_767_225_600.0  # 2026-01-01, so that every run of a test sees the same times
         self.in_order: list[Record] = []
         self.committed: dict[tuple[str, str, int], int] = {}
+        self.floors: dict[tuple[str, int], int] = {}  # by service and partition
         self.missing_topics: set[str] = set()
         self._logs: defaultdict[tuple[str, int], list[Record]] = defaultdict(list)
 
@@ -43,16 +47,21 @@ class MemoryLog:
         """Every record of a topic, in the order of writing."""
         return (record for record in self.in_order if record.topic == topic)
 
-    def compact(self, topic: str, partition: int, *, keep_tombstones: bool) -> None:
-        """Keeps the last record of each key, at its offset. The newest record always stays."""
+    def compact(self, topic: str, partition: int) -> None:
+        """Keeps the last record of each key, at its offset. The newest record always stays.
+
+        As in Kafka, a tombstone goes once an earlier compaction has kept it for long enough.
+        """
         log = self._logs[topic, partition]
         last = {record.key: record for record in log}
-        log[:] = [
-            record
-            for record in log
-            if last[record.key] is record
-            and (record.value is not None or keep_tombstones or record is log[-1])
-        ]
+
+        def stays(record: Record) -> bool:
+            if record.value is not None or record is log[-1]:
+                return True
+            since = self._first_compacted.setdefault((topic, partition, record.offset), self.now)
+            return self.now - since < self.deletions_kept_seconds
+
+        log[:] = [record for record in log if last[record.key] is record and stays(record)]
 
 
 def end_of(log: list[Record]) -> int:

@@ -80,7 +80,7 @@ class Mesh:
         if len(self._services) != len(services):
             raise ValueError("two of these services have the same name")
         self._given = resources or {}
-        self._options = {"max_runs_in_memory": 0} if always_replay else {}
+        self._options: dict[str, Any] = {"max_runs_in_memory": 0} if always_replay else {}
         self._always_crash = always_crash
         self._log = MemoryLog(_NAMESPACE, _PARTITIONS)
         self._fake_loop = RunLoop()
@@ -301,9 +301,9 @@ class Mesh:
 
     def _tables(self) -> list[tuple[str, int, dict[str, bytes]]]:
         return [
-            (name, partition, rows)
+            (name, number, worker.host.rows(number))
             for name, worker in self._workers.items()
-            for partition, rows in worker.host.table.partitions.items()
+            for number in worker.host.table.partitions
         ]
 
     def _work(self) -> list[RunView]:

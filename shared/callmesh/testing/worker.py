@@ -80,7 +80,9 @@ class MemoryWorker:
 
     def _must_crash(self) -> bool:
         changes = self.host.table.changes if self._always_crash else {}
-        return any(key.startswith("entry/") and self._is_progress(at, key) for at, key in changes)
+        return any(
+            key.startswith("entry/") and self._is_progress(at, key) for _, at, key in changes
+        )
 
     def _is_progress(self, partition: int, entry_key: str) -> bool:
         """Each new worker tries a parked or suspect run again, so a crash for that never ends."""
@@ -90,7 +92,7 @@ class MemoryWorker:
         return not (is_suspect or (isinstance(run, RunRow) and run.parked))
 
     def _row(self, partition: int, key: str) -> Row | None:
-        value = self.host.table.get((partition, key))
+        value = self.host.table.partitions[partition].get(key)
         return decode_row(key, value) if value else None
 
     def _on_event(self, event: Event) -> None:

@@ -53,7 +53,7 @@ class RunFilter:
                     self._ids.add(names[0])
                 return True
         key = record["key"]
-        if not isinstance(key, str) or not record["topic"].endswith(".state"):
+        if not isinstance(key, str) or not record["topic"].endswith((".state", ".history")):
             return False
         return any(unquote(part) in self._ids for part in key.split("/")[1:3])
 

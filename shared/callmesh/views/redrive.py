@@ -46,10 +46,10 @@ class Planner:
         self._partitions = partitions
         self._now = now
         self._runs: dict[tuple[str, str | None], RunView] = {}
-        self._held: set[str | None] = set()
+        self._held: dict[str, int] = {}  # each held call's partition, by its letter
         for run in runs:
             self._runs[run.service, run.id] = run
-            self._held.update(call.letter_id for call in run.calls if call.state == "held")
+            self._held.update(dict.fromkeys(run.held_letters, run.partition))
 
     def plan(
         self, letter: Letter, action: Action, corrected: bytes | None, reason: str | None
@@ -78,7 +78,7 @@ class Planner:
             release = Release(
                 capability=about.capability, call_id=call.call_id, letter_id=about.id, action=action
             )
-            record = control_record(self._topics, about.service, call.run_partition or 0, release)
+            record = control_record(self._topics, about.service, self._held[about.id], release)
             verb = "resumes" if action == "redrive" else "fails the held call of"
             return f"{verb} run {call.run_id}", [record]
         if action == "discard":

@@ -3,15 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from callmesh.protocol.lifecycles import CALL, RUN
 from callmesh.protocol.messages import Result
+from callmesh.protocol.messages import RunStatus as RunStatus
 from callmesh.protocol.rows import CallRow, JobRow, QuestionRow, RunRow, decode_row, entry_key
-
-RunStatus = Literal[
-    "running", "waiting", "held", "paused", "parked", "completed", "failed", "cancelled"
-]
+from callmesh.protocol.status import held_letters, status_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +18,7 @@ class RunView:
     row: RunRow | JobRow
     status: RunStatus
     detail: str
-    calls: list[CallRow] = field(default_factory=list)
+    held_letters: list[str] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -82,40 +79,8 @@ def all_work(service: str, partition: int, rows: Mapping[str, bytes]) -> Iterato
     for key, row in work:
         name, begun = (row.request.capability, row.request.call_id), entry_key(key, 0) in rows
         status = status_of(row, calls[name], questions.get(name), begun)
-        yield RunView(service, partition, row, *status, calls[name])
+        yield RunView(service, partition, row, *status, held_letters(calls[name]))
 
 
 def open_work(service: str, partition: int, rows: Mapping[str, bytes]) -> Iterator[RunView]:
     return (view for view in all_work(service, partition, rows) if view.row.outcome is None)
-
-
-def status_of(
-    row: RunRow | JobRow, calls: list[CallRow], question: QuestionRow | None, begun: bool
-) -> tuple[RunStatus, str]:
-    if row.outcome is not None:
-        return row.outcome.status, row.outcome.failure.message if row.outcome.failure else ""
-    if isinstance(row, RunRow) and (row.parked is not None or row.paused):
-        return ("paused", "") if row.parked is None else ("parked", row.parked)
-    if held := [call for call in calls if call.state in ("held", "unavailable")]:
-        return "held", describe_call(min(held, key=lambda call: call.state != "held"))
-    if busy := [call for call in calls if not call.idle]:
-        more = f", and {len(busy) - 1} more" if len(busy) > 1 else ""
-        return "running", describe_call(busy[0]) + more
-    if question is not None:
-        return "waiting", f"for an answer to question {question.id}, in queue {question.queue}"
-    if isinstance(row, JobRow):
-        last = row.tries.failures[-1] if row.tries and row.tries.failures else None
-        if last and last.retry_after is not None:
-            return "held", f"until {row.request.capability} is back: {last.message}"
-        return "running", f"attempt {row.request.attempt}"
-    if calls:
-        return "waiting", f"for {calls[0].request.capability}, which is itself waiting"
-    return "waiting", RUN.states["begun" if begun and row.failed_at is None else "queued"]
-
-
-def describe_call(call: CallRow) -> str:
-    return CALL.states[call.state].format(
-        callee=call.request.capability,
-        failure=call.tries.failures[-1].message if call.tries.failures else "",
-        letter=call.letter_id,
-    )

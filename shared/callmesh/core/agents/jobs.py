@@ -4,14 +4,16 @@ from functools import partial
 
 from callmesh.core.agents.scheduler import Job, Scheduler
 from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
+from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions, denial_of
 from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
 from callmesh.core.state.observations import Census
-from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.partition_state import PartitionState, decode_as
 from callmesh.protocol.base import add_usage
 from callmesh.protocol.messages import Addressed, Cancel, Failure, Outcome
 from callmesh.protocol.retry import Retry
-from callmesh.protocol.rows import JobRow, QuestionRow, Tries, row_key
+from callmesh.protocol.rows import Dormancy, JobRow, QuestionRow, Tries, row_key
+from callmesh.protocol.status import status_of
 
 WORKERS_KILLED_LIMIT = 3
 # A run sends each attempt exactly once, so its calls need not be remembered for long.
@@ -32,12 +34,14 @@ class Jobs:
         requests: RequestLog,
         scheduler: Scheduler,
         questions: Questions,
+        lines: Lines,
     ) -> None:
         self._questions = questions
         self._state = state
         self._world = state.world
         self._requests = requests
         self._scheduler = scheduler
+        self._lines = lines
         self._open: dict[str, Job] = {}
 
     def find(self, message: Addressed) -> JobRow | None:
@@ -54,7 +58,7 @@ class Jobs:
             reply_to=[arrival.address] if arrival.address else [],
             traceparent=arrival.traceparent,
             accepted_at=self._world.now,
-            order=self._requests.next_order(),
+            order=self._requests.ownership.next_order(),
             starts=int(self._state.suspects_input),
         )
         self._requests.announce(request, eager=True)
@@ -62,12 +66,12 @@ class Jobs:
         if cancel := self._requests.early.take_cancel(request):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
         else:
-            self._offer(job)
+            self._enter(job)
 
-    def restore(self, key: str, row: JobRow) -> None:
+    def restore(self, key: str, row: JobRow, size: int) -> None:
         if self._state.after_crash:
             row.starts = max(row.starts, 1)  # a first start is not written down, so assume it
-        job = self._track(key, row, self._state.size(key))
+        job = self._track(key, row, size)
         self._world.pace((self._state.partition, "job retry", key), partial(self._resume, job))
 
     def _resume(self, job: Job) -> None:
@@ -84,34 +88,72 @@ class Jobs:
             self._offer(job)
 
     def cancel(self, cancel: Cancel) -> None:
-        job = self._open.get(_key(cancel))
-        if job and cancel.covers(job.row.request):
+        row = self.find(cancel)
+        if row and cancel.covers(row.request) and (job := self._load(_key(cancel))):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
 
     def on_decision(self, question: QuestionRow) -> bool:
         """False if the approval was not for a job."""
-        job = self._open.get(_key(question.asker))
+        job = self._load(_key(question.asker))
         if job is None:
             return False
         if denial := denial_of(question):
             self._close(job, Outcome(failure=denial))
         else:
             # Or a crash could lose the approval of something that has been done.
-            self._world.after_commit(partial(self._admit, job))
+            self._world.after_commit(partial(self._enter_approved, job))
         return True
 
-    def _admit(self, job: Job) -> None:
+    def _enter_approved(self, job: Job) -> None:
         if self._open.get(job.key) is job:
-            job.approved_at = self._world.now
-            self._scheduler.add(job)
+            job.ready_since = self._world.now
+            self._enter(job)
+
+    def admit(self, key: str) -> None:
+        """Its turn in the line has come."""
+        dormancy = self._state.read(key, JobRow).dormant
+        if dormancy and (job := self._load(key)) and not self._take_stored_outcome(job):
+            job.row.starts = max(job.row.starts, self._state.suspects_input)
             self._offer(job)
+            job.ready_since = job.queued_at = dormancy.ready_at or self._world.now
+
+    def try_again(self, key: str) -> None:
+        if job := self._load(key):
+            self._enter(job)
+
+    def on_due(self, key: str) -> None:
+        if job := self._load(key):
+            self.expire(job)
+
+    def on_history_read(self) -> None:
+        for job in list(self._open.values()):
+            settle = partial(self._take_stored_outcome, job)
+            self._world.pace((self._state.partition, "stored outcome", job.key), settle)
+
+    def _take_stored_outcome(self, job: Job) -> bool:
+        """A run's first try is accepted before the history is read, so it may be a repeat."""
+        table = self._state.table
+        stored = None if table.is_reading("history") else table.history.get(job.key)
+        if stored is None or self._open.get(job.key) is not job:
+            return False
+        row, ended = job.row, decode_as(job.key, stored, JobRow)
+        if ended.outcome is None or (
+            ended.outcome.failure and row.request.turn > ended.request.turn
+        ):
+            return False
+        self._forget(job)
+        self._requests.reply(ended.request, ended.outcome, row.reply_to, row.traceparent)
+        self._state.put(job.key, ended)
+        return True
 
     def count_into(self, census: Census) -> None:
         for job in self._open.values():
+            if job.row.request.parent is None:
+                census.outside_calls[status_of(job.row, [], None, True)[0]] += 1
             if job.agent is not None:  # or it waits for a person
                 name = job.row.request.capability
                 census.jobs[name] += 1
-                census.note_wait(name, self._world.now - (job.approved_at or job.row.accepted_at))
+                census.note_wait(name, self._world.now - (job.ready_since or job.row.accepted_at))
 
     def drop(self) -> None:
         for job in self._open.values():
@@ -162,12 +204,44 @@ class Jobs:
             self._state.set_timer("job deadline", key, deadline, partial(self.expire, job))
         return job
 
+    def _load(self, key: str) -> Job | None:
+        """An open job, brought into memory if it is dormant."""
+        if key in self._open:
+            return self._open[key]
+        row = self._state.get(key, JobRow)
+        if row is None or row.dormant is None:
+            return None
+        row.dormant = None
+        return self._track(key, row, self._state.put(key, row))
+
+    def _put_away(self, job: Job, dormancy: Dormancy) -> None:
+        dormancy.due_at = self._state.timer("job deadline", job.key)
+        self._forget(job)
+        job.row.dormant = dormancy
+        self.save(job)
+
+    def _forget(self, job: Job) -> None:
+        del self._open[job.key]
+        self._scheduler.remove(job)
+        self._state.clear_timer("job retry", job.key)
+        self._state.clear_timer("job deadline", job.key)
+
+    def _enter(self, job: Job) -> None:
+        self._scheduler.remove(job)  # or a big job would find its agent full of itself
+        if self._lines.must_wait(job.row.request.capability, "job"):
+            self._requests.report_idle(job.key, job.row, False)
+            self._put_away(job, Dormancy(queued=True, line="job", ready_at=self._world.now))
+        else:
+            self._offer(job)
+
     def _offer(self, job: Job) -> None:
         service, name = self._world.service, job.row.request.capability
         agent = service._agents.get(name)
         if agent and self._questions.awaits_approval(job.row.request, agent.approval):
             self._scheduler.remove(job)
             self._requests.report_idle(job.key, job.row, True)
+            if self._world.table.has_history:
+                self._put_away(job, Dormancy(unapproved=True))
             return
         self._questions.withdraw_all(job.row.request)  # if new code needs no approval
         self._requests.report_idle(job.key, job.row, False)
@@ -184,11 +258,8 @@ class Jobs:
 
     def _close(self, job: Job, outcome: Outcome) -> None:
         row, tries = job.row, job.row.tries
-        del self._open[job.key]
-        self._scheduler.remove(job)
+        self._forget(job)
         self._questions.withdraw_all(row.request)
-        self._state.clear_timer("job retry", job.key)
-        self._state.clear_timer("job deadline", job.key)
         if tries:
             outcome = Outcome(
                 output=outcome.output,

@@ -8,7 +8,7 @@ knows of it.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -22,7 +22,6 @@ from callmesh.protocol.messages import Failure, Outcome
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import JobRow
 
-MIN_QUEUE = 256
 MAX_OPEN_JOBS = 50_000
 MAX_OPEN_BYTES = 64_000_000
 # Ticks are coarse, so a rate may catch up on this much of the past.
@@ -44,9 +43,8 @@ class Job:
     size: int
     agent: "AgentQueue | None" = None
     running: "Running | None" = None
-    weighs: bool = False
     queued_at: float = 0.0
-    approved_at: float | None = None
+    ready_since: float | None = None  # if later than its acceptance
 
 
 @dataclass(eq=False, slots=True)
@@ -69,14 +67,19 @@ class AgentQueue:
     definition: AgentDefinition
     waiting: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     open_jobs: int = 0
+    open_bytes: int = 0
     slots_used: int = 0
     next_start: float | None = None
     adopted_from: Registration | None = None
 
-    @property
-    def is_full(self) -> bool:
+    def has_long_queue(self, least: int) -> bool:
         at_once = self.definition.concurrency * (self.definition.batch_size or 1)
-        return len(self.waiting) >= max(at_once, MIN_QUEUE) + at_once * (not self.slots_used)
+        return len(self.waiting) >= max(at_once, least) + at_once * (not self.slots_used)
+
+    @property
+    def is_at_bound(self) -> bool:
+        """Jobs that are backing off are in no queue, and count only here."""
+        return self.open_jobs >= MAX_OPEN_JOBS or self.open_bytes >= MAX_OPEN_BYTES
 
 
 class Scheduler:
@@ -85,28 +88,32 @@ class Scheduler:
         self._agents = {name: AgentQueue(agent) for name, agent in world.service._agents.items()}
         self._running: dict[str, Running] = {}
         self._numbers = itertools.count(1)
-        self._open_bytes = 0
         self._repeat_suspects: dict[Job, AgentQueue] = {}
         self._alone: Running | None = None
         self._uncommitted_turns: set[Running] = set()
 
-    @property
-    def is_full(self) -> bool:
-        """Jobs that are paused or backing off hold up other agents only at the outer bounds."""
-        paused = self._world.directory.paused
-        return self._open_bytes >= MAX_OPEN_BYTES or any(
-            agent.open_jobs >= MAX_OPEN_JOBS or (agent.is_full and name not in paused)
-            for name, agent in self._agents.items()
+    def is_full(self, capability: str) -> bool:
+        agent = self._agents.get(capability)
+        if agent is None:
+            return False
+        # In format 1 a full agent holds up the others, which a mere pause must not.
+        is_excused = (
+            capability in self._world.directory.paused and not self._world.table.has_history
         )
+        return agent.is_at_bound or (
+            agent.has_long_queue(self._world.layout.agent_queue) and not is_excused
+        )
+
+    @property
+    def capabilities(self) -> Iterable[str]:
+        return self._agents
 
     @property
     def is_busy(self) -> bool:
         return any(running.wanted for running in self._running.values())
 
     def add(self, job: Job) -> None:
-        """Counts the job towards the worker being full, until it is removed."""
-        self._open_bytes += 0 if job.weighs else job.size
-        job.weighs = True
+        """Counts the job towards its agent being full, until it is removed."""
         self._assign(job, self._agent_for(job.row.request.capability))
 
     def enqueue(self, job: Job) -> bool:
@@ -123,8 +130,6 @@ class Scheduler:
         return True
 
     def remove(self, job: Job) -> None:
-        self._open_bytes -= job.size if job.weighs else 0
-        job.weighs = False
         self._repeat_suspects.pop(job, None)
         self._assign(job, None)
         running, job.running = job.running, None
@@ -176,9 +181,11 @@ class Scheduler:
     def _assign(self, job: Job, agent: AgentQueue | None) -> None:
         if job.agent is not None:
             job.agent.open_jobs -= 1
+            job.agent.open_bytes -= job.size
             job.agent.waiting.pop(job, None)
         if agent is not None:
             agent.open_jobs += 1
+            agent.open_bytes += job.size
         job.agent = agent
 
     def _agent_for(self, name: str) -> AgentQueue | None:

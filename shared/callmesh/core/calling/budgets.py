@@ -37,7 +37,7 @@ class _Account:
 
 
 @dataclass(slots=True)
-class _Line:
+class _Queue:
     """A run's calls that wait for other calls to give back what they have reserved."""
 
     agents: dict[int, dict[str, CallRow]] = field(default_factory=dict)  # by innermost scope
@@ -79,7 +79,7 @@ class Budgets:
         self._state = state
         self._send = send
         self._accounts: dict[RunId, dict[int, _Account]] = {}
-        self._lines: dict[RunId, _Line] = {}
+        self._queues: dict[RunId, _Queue] = {}
         self._invited: CallRow | None = None
 
     def restore(self, row: AccountRow) -> None:
@@ -90,7 +90,7 @@ class Budgets:
             self._hold(call, 1)
 
     def reserve(self, call: CallRow, server: Registration) -> Budget | Failure | None:
-        """What the next attempt may spend, or why it cannot be made. None is "wait in line"."""
+        """What the next attempt may spend, or why it cannot be made. None is "wait"."""
         until = ends_at(call)
         if until is not None and until <= self._state.world.now:
             return used_up("seconds")
@@ -101,10 +101,10 @@ class Budgets:
         is_workflow = server.kind == "workflow"
         grant = self._share(call, [*names]) if is_workflow else self._ration(call, server, [*names])
         if grant is None:
-            self._line_up(call, is_workflow)
+            self._enqueue(call, is_workflow)
         if not isinstance(grant, dict):
             return grant
-        self.leave_line(call)
+        self.leave_queue(call)
         call.request.budget = budget = Budget(amounts=grant, until=until)
         self._charge(call, {"calls": 1})
         self._hold(call, 1)
@@ -120,23 +120,27 @@ class Budgets:
         self._charge(call, _cost(budget, reply))
         if reply and reply.failure and reply.failure.retry_after is not None:
             self._charge(call, {"calls": -1})  # waiting uses no attempt
-        self._call_the_line(run_of(call))
+        self._call_the_queue(run_of(call))
 
-    def leave_line(self, call: CallRow) -> None:
-        line, call_id = self._lines.get(run_of(call)), call.request.call_id
-        if line is None or not call.scopes:
+    def leave_queue(self, call: CallRow) -> None:
+        waiting, call_id = self._queues.get(run_of(call)), call.request.call_id
+        if waiting is None or not call.scopes:
             return
-        if line.workflows.pop(call_id, None):
-            line.sharers.subtract(scope.number for scope in call.scopes)
-        queue = line.agents.get(call.scopes[-1].number, {})
+        if waiting.workflows.pop(call_id, None):
+            waiting.sharers.subtract(scope.number for scope in call.scopes)
+        queue = waiting.agents.get(call.scopes[-1].number, {})
         if queue.pop(call_id, None) and not queue:
-            del line.agents[call.scopes[-1].number]
+            del waiting.agents[call.scopes[-1].number]
+
+    def unload(self, run: RunId) -> None:
+        self._queues.pop(run, None)
+        self._state.clear_timer("budget queue", run)
+        self._accounts.pop(run, None)
 
     def close(self, run: RunId) -> Usage:
         """Forgets an ended run. Returns what it has cost the budget that its caller gave it."""
-        self._lines.pop(run, None)
-        self._state.clear_timer("budget line", run)
-        accounts = self._accounts.pop(run, {})
+        accounts = self._accounts.get(run, {})
+        self.unload(run)
         for number in accounts:
             self._state.delete(row_key("account", *run, number))
         return accounts.get(_INHERITED, _Account()).charged
@@ -167,7 +171,7 @@ class Budgets:
         grant: Usage = {}
         for scope, account in self._accounts_of(call):
             for name, limit in scope.limit.amounts.items():
-                sharers = self._lines[run_of(call)].sharers[scope.number]
+                sharers = self._queues[run_of(call)].sharers[scope.number]
                 left = _tidy(limit - account.charged.get(name, 0))
                 free = max(_tidy(left - account.reserved.get(name, 0)), 0)
                 most = left * (call.share or 1)
@@ -199,38 +203,38 @@ class Budgets:
             if name in scope.limit.amounts
         )
 
-    # The line.
+    # The queue.
 
-    def _line_up(self, call: CallRow, is_workflow: bool) -> None:
-        line, call_id = self._lines.setdefault(run_of(call), _Line()), call.request.call_id
+    def _enqueue(self, call: CallRow, is_workflow: bool) -> None:
+        waiting, call_id = self._queues.setdefault(run_of(call), _Queue()), call.request.call_id
         if not is_workflow:
-            line.agents.setdefault(call.scopes[-1].number, {})[call_id] = call
-        elif call_id not in line.workflows:
-            line.workflows[call_id] = call
-            line.sharers.update(scope.number for scope in call.scopes)
-            self._call_the_line(run_of(call))
+            waiting.agents.setdefault(call.scopes[-1].number, {})[call_id] = call
+        elif call_id not in waiting.workflows:
+            waiting.workflows[call_id] = call
+            waiting.sharers.update(scope.number for scope in call.scopes)
+            self._call_the_queue(run_of(call))
 
-    def _call_the_line(self, run: RunId) -> None:
-        if run in self._lines:
+    def _call_the_queue(self, run: RunId) -> None:
+        if run in self._queues:
             now = self._state.world.now
-            self._state.set_timer("budget line", run, now, partial(self._admit, run))
+            self._state.set_timer("budget queue", run, now, partial(self._admit, run))
 
     def _admit(self, run: RunId) -> None:
-        line = self._lines[run]
+        waiting = self._queues[run]
         # Sending a call can end it, and its run, so each is looked for again in its turn.
-        for queue in list(line.agents.values()):
+        for queue in list(waiting.agents.values()):
             while queue and (first := next(iter(queue.values()))):
                 self._invite(first)
                 if first.request.call_id in queue:
                     break
-        for call_id in list(line.workflows):
-            if call := line.workflows.get(call_id):
+        for call_id in list(waiting.workflows):
+            if call := waiting.workflows.get(call_id):
                 self._invite(call)
 
     def _invite(self, call: CallRow) -> None:
-        if self._state.world.is_batch_full:  # it keeps its place in the line
+        if self._state.world.is_batch_full:  # it keeps its place in the queue
             run = run_of(call)
-            self._state.set_timer("budget line", run, AT_ONCE, partial(self._admit, run))
+            self._state.set_timer("budget queue", run, AT_ONCE, partial(self._admit, run))
             return
         self._invited = call
         self._send(call)

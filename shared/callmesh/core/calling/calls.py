@@ -47,12 +47,15 @@ from callmesh.protocol.rows import (
     Route,
     RunRow,
     Tries,
+    row_key,
 )
+from callmesh.protocol.status import held_letters
 from callmesh.protocol.values import preview
 from callmesh.workflow_context import DefaultTimeout
 
 # A workflow whose budget has run out of time gets this long to return its best work.
 _LAST_WORD_SECONDS = 10.0
+_CLOCKS = "call deadline", "budget deadline"
 # Someone chose these, so nobody needs to look into them.
 _NO_LETTER = ("cancelled", "budget", "denied")
 
@@ -122,8 +125,9 @@ class Calls:
         else:
             self._dispatch(call)
 
-    def restore(self, call: CallRow) -> None:
+    def restore(self, call: CallRow, size: int) -> None:
         self._track(call)
+        self.open.note_size(call, size)
         self.budgets.restore_reservation(call)
         self._watch(call)
         if call.state == "unrouted":
@@ -132,6 +136,24 @@ class Calls:
             self._reroute_at(call, self._world.now)
         elif call.state != "held":
             self._retry_at(call, call.tries.retry_at or self._world.now)
+
+    def can_leave_memory(self, run: RunId) -> bool:
+        """Whether only a message or a deadline can change them, and no change in the registry."""
+        return all(
+            not call.watched
+            and (call.state == "held" or (call.idle and not self._fallbacks.remaining(call)))
+            for call in self.open.of(run)
+        )
+
+    def unload(self, run: RunId) -> list[float | None]:
+        """Leaves the run's calls to their rows. Returns their deadlines."""
+        deadlines = []
+        for call in list(self.open.of(run)):
+            call_id = call.request.call_id
+            deadlines += [self._state.timer(kind, call_id) for kind in _CLOCKS]
+            self._forget(call)
+        self.budgets.unload(run)
+        return deadlines
 
     def cancel(self, call_id: str, reason: str) -> None:
         if call := self.open.get(call_id):
@@ -171,14 +193,27 @@ class Calls:
             self._set_idle(call, message.idle)
             self._save(call)
 
-    def on_release(self, release: Release) -> None:
+    def on_release(self, release: Release) -> bool:
+        """True if the call now waits for `send_redriven`."""
         call = self.open.get(release.call_id)
-        if call is None or call.state != "held" or call.letter_id != release.letter_id:
-            return
+        if call is None or release.letter_id not in held_letters([call]):
+            return False
         if release.action == "discard":
             failure = final_failure(call.tries, call.tries.failures[-1])
             self._end(call, None, failure.model_copy(update={"dead_lettered": True}))
-            return
+            return False
+        call.redriven = True
+        self._save(call)
+        return True
+
+    def send_redriven(self, run: RunId) -> None:
+        for call in [call for call in self.open.of(run) if call.redriven]:
+            self._world.pace(
+                (self._state.partition, "retry", call.request.call_id), partial(self._redrive, call)
+            )
+
+    def _redrive(self, call: CallRow) -> None:
+        call.redriven = None
         self._restart_clock(call)
         call.letter_id, call.state = None, CALL.after(call.state, "be redriven")
         if call.tries.failures[-1].kind == "budget":
@@ -243,7 +278,7 @@ class Calls:
         server = self._world.directory.open_for_calls(request.capability)
         call.tries.retry_at = None
         if server is None:
-            self.budgets.leave_line(call)
+            self.budgets.leave_queue(call)
             self._save(call, "look for a server")
             return
         if call.scopes and not self._fund(call, server):
@@ -268,7 +303,7 @@ class Calls:
         if call.state != "unfunded":
             self._save(call, "wait for budget")
         if grant is not None:
-            self.budgets.leave_line(call)
+            self.budgets.leave_queue(call)
             # By a timer: the run may be in the middle of the step that made this call.
             refuse = partial(self._stop_for_budget, call, grant)
             self._state.set_timer("retry", call.request.call_id, self._world.now, refuse)
@@ -433,8 +468,8 @@ class Calls:
                 self._state.set_timer("budget deadline", call_id, until, on_deadline)
 
     def _stop_clocks(self, call: CallRow) -> None:
-        self._state.clear_timer("call deadline", call.request.call_id)
-        self._state.clear_timer("budget deadline", call.request.call_id)
+        for kind in _CLOCKS:
+            self._state.clear_timer(kind, call.request.call_id)
 
     def _retry_at(self, call: CallRow, when: float) -> None:
         self._state.set_timer("retry", call.request.call_id, when, partial(self._dispatch, call))
@@ -442,7 +477,7 @@ class Calls:
     def _stop_waiting(self, call: CallRow) -> None:
         self._state.clear_timer("retry", call.request.call_id)
         self._breakers[call.request.capability].forget(call.request.call_id)
-        self.budgets.leave_line(call)
+        self.budgets.leave_queue(call)
 
     def _save(self, call: CallRow, move: CallMove | None = None) -> None:
         if move is not None:
@@ -455,10 +490,14 @@ class Calls:
         topic = self._world.topics.of(route.service, route.lane) if route else None
         times, outcome = (call.started_at, self._world.now), Outcome(failure=failure)
         self._world.observe(Ended("call", call.request, span_of_call(call), *times, outcome, topic))
+        self._forget(call)
+        self._state.delete(row_key("call", call.request.call_id))
+
+    def _forget(self, call: CallRow) -> None:
         call_id = call.request.call_id
         self._stop_waiting(call)
         self._stop_clocks(call)
         self._state.clear_timer("delay", call_id)
         self._state.clear_timer("reroute", call_id)
         self._told_unserved.pop(call_id, None)
-        self.open.delete(call)
+        self.open.forget(call)

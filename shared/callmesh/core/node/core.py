@@ -5,14 +5,20 @@ while there is a backlog.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.breakers import Breakers
+from callmesh.core.node.backpressure import Backpressure
+from callmesh.core.node.census import standing_of, waits_of
 from callmesh.core.node.intake import take_in
 from callmesh.core.node.partition import Partition
+from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.quarantine import Quarantine
-from callmesh.core.runs.run import Instances
+from callmesh.core.runs.room import Room
+from callmesh.core.runs.runs import WorkerRuns
+from callmesh.core.serving.lines import Lines
 from callmesh.core.state.batch import AT_ONCE, BatchSize
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
@@ -23,6 +29,7 @@ from callmesh.core.workflow.guard import install_io_guard
 from callmesh.definitions import WorkflowDefinition
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.records import Record
+from callmesh.protocol.reports import Full, Standing
 from callmesh.service import Service
 
 
@@ -35,10 +42,14 @@ class Core:
         self._world = world = World(service, layout, table, directory, size)
         self._size = size
         self._numbers = itertools.count()
-        self._scheduler = Scheduler(world)
+        self._scheduler = scheduler = Scheduler(world)
         self._breakers = Breakers(world)
-        self._instances = Instances(layout.max_runs_in_memory)
-        self._quarantine = Quarantine(world)
+        self._room = Room(world)
+        self._lines = Lines(world, lambda name: self._room.is_full(name) or scheduler.is_full(name))
+        instances = Instances(layout.max_runs_in_memory)
+        self._shared = WorkerRuns(
+            self._breakers, instances, Quarantine(world), self._room, self._lines
+        )
         self._partitions: dict[int, Partition] = {}
         self._requests_topic = layout.topics.of(service.name, "requests")
         self._readers: dict[str, list[WorkflowDefinition]] = {}
@@ -46,16 +57,44 @@ class Core:
             if workflow.input is not None:
                 topic = workflow.input._resolve(layout.topics.namespace)
                 self._readers.setdefault(topic, []).append(workflow)
+        self._backpressure = Backpressure(world, self._lines, self._room, scheduler, self._readers)
         self.draining = False
 
     # What a host may ask.
 
     def census(self, now: float) -> Census:
         self._at(now)
+        return self._take_census()
+
+    def _take_census(self) -> Census:
         census = Census(open_breakers=self.open_breakers, partitions=len(self._partitions))
         for partition in self._partitions.values():
             partition.count_into(census)
+        census.queued = Counter(self._backpressure.queued)
+        census.full = [
+            Full(
+                capability=name,
+                active=self._room.active[name] or census.jobs[name] - census.queued[name],
+                queued=census.queued[name],
+                waits=waits_of(name, census),
+                holds_up_others=self._backpressure.holds_up_others(name),
+            )
+            for name in self.full_capabilities
+        ]
         return census
+
+    def _standing(self) -> Standing:
+        return standing_of(self._take_census(), self._world.layout.worker_id, self._world.directory)
+
+    @property
+    def full_capabilities(self) -> list[str]:
+        names = [*self._world.service._workflows, *self._scheduler.capabilities]
+        return [name for name in names if self._backpressure.is_full(name)]
+
+    @property
+    def overflowing(self) -> list[str]:
+        """Workflows whose input the service's other workers must hold too: it would come here."""
+        return sorted(self._backpressure.overflowing & self._world.service._workflows.keys())
 
     @property
     def is_busy(self) -> bool:
@@ -69,7 +108,7 @@ class Core:
     @property
     def has_backlog(self) -> bool:
         """Whether an earlier input has left steps to take, by `fire_timer`."""
-        due = self.next_due()
+        due = self._world.timers.next_due()
         return due is not None and due <= AT_ONCE
 
     @property
@@ -77,27 +116,29 @@ class Core:
         return self._breakers.open
 
     def is_new_work(self, topic: str) -> bool:
-        """Whether the topic's records must wait while the worker is full."""
+        """Whether the topic's records can be left to wait."""
         return topic == self._requests_topic or topic in self._readers
 
-    @property
-    def is_full(self) -> bool:
-        active = sum(partition.runs.load.runs for partition in self._partitions.values())
-        full = active >= self._world.service.max_active_runs or self._scheduler.is_full
-        return full or self.draining
+    def holds(self, topic: str, now: float) -> bool:
+        """Whether that topic of new work must wait."""
+        self._at(now)
+        return self.draining or self._backpressure.holds(topic)
 
     def next_due(self) -> float | None:
-        return self._world.timers.next_due()
+        dues = self._world.timers.next_due(), self._world.chores.next_due()
+        return min((due for due in dues if due is not None), default=None)
 
     # Ownership.
 
-    def adopt(self, number: int, rows: Mapping[str, bytes], now: float) -> None:
-        """Takes over a partition whose rows the host has restored into the table."""
+    def adopt(self, number: int, now: float) -> None:
+        """Takes over a partition whose state the table has read, unless it is in memory still."""
         self._at(now, "restore")
-        partition = self._partitions[number] = Partition(
-            self._world, number, self._scheduler, self._breakers, self._instances, self._quarantine
-        )
-        partition.restore(list(rows.items()))
+        if number not in self._partitions:
+            partition = Partition(
+                self._world, number, self._scheduler, self._shared, self._standing
+            )
+            partition.restore()
+            self._partitions[number] = partition
 
     def claim(self, now: float) -> None:
         """Commit this before serving: it is how the next owner can tell that we died."""
@@ -134,6 +175,24 @@ class Core:
         self._size.steps += fired
         return fired
 
+    def do_chore(self, now: float) -> bool:
+        self._at(now, "chores")
+        done = self._world.chores.fire_next(now)
+        self._size.steps += done
+        return done
+
+    def admit_one(self, now: float) -> bool:
+        """Takes work out of a line, if its capability has room."""
+        self._at(now, "lines")
+        admitted = not self.draining and self._lines.admit_one()
+        self._size.steps += admitted
+        return admitted
+
+    def on_history_read(self, number: int, now: float) -> None:
+        self._at(now, "restore")
+        if number in self._partitions:
+            self._partitions[number].on_history_read()
+
     def on_finished(self, execution: str, outcomes: Sequence[Outcome], now: float) -> None:
         self._at(now)
         self._size.steps += 1
@@ -146,7 +205,7 @@ class Core:
 
     def end_batch(self) -> int:
         """Call when cutting a transaction, and pass the number to `on_committed` after it."""
-        self._instances.shrink_resting()
+        self._backpressure.recount()
         self._size.reset()
         self._world.batch += 1
         return self._world.batch - 1
@@ -157,6 +216,8 @@ class Core:
         while waiting and waiting[0][0] <= batch:
             timer = None, "committed", next(self._numbers)
             self._world.timers.set(timer, AT_ONCE, waiting.popleft()[1])
+        for partition in self._partitions.values():
+            partition.sweep.begin_if_due()
 
     # Outputs.
 

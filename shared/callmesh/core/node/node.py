@@ -5,22 +5,25 @@ effects, and writes each transaction whole. If a write fails, memory is ahead of
 must throw the node away. The Kafka host, the test kit and the simulator all drive this one class,
 so what the simulator proves holds for the order that real workers use.
 
-Old work goes before new: otherwise a backlog would open runs faster than they can end. And every
+Old work goes before new: otherwise a backlog would open runs faster than they can end. What is on
+disk takes turns with new work, so that neither can starve the other. And every
 transaction carries an offset, because the broker checks the group's generation only for offsets.
 Without one, a worker that has lost its partitions could still commit what a timer caused.
 """
 
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from callmesh.core.node.core import Core
 from callmesh.core.node.record_queue import RecordQueue
 from callmesh.core.state.batch import MAX_BATCH_BYTES, BatchSize
+from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Observation, WaitedInKafka
-from callmesh.core.state.table import Changes, PartitionedRows
+from callmesh.core.state.table import Changes, Part, StoreBatch, Table
 from callmesh.core.state.world import Layout
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.records import Place, Record, TopicChanged
@@ -30,6 +33,10 @@ from callmesh.service import Service
 LAZY_COMMIT_SECONDS = 0.2
 # After a takeover, timers wait for the replies that came meanwhile, but not for ever.
 CATCH_UP_SECONDS = 5.0
+# A partition that moved away comes back within a deploy, if at all.
+_UNOWNED_KEPT_SECONDS = 3600.0
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -38,6 +45,8 @@ class Transaction:
     records: list[Record] = field(default_factory=list)
     rows: Changes = field(default_factory=dict)
     offsets: dict[Place, int] = field(default_factory=dict)
+    floors: dict[int, int] = field(default_factory=dict)  # by partition: see `state/sweep.py`
+    for_store: StoreBatch = field(default_factory=StoreBatch)
     # Both wait for the commit: the replies to be sent, and the observations to be reported.
     outside_replies: list[Record] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
@@ -48,22 +57,27 @@ class Node:
         self,
         service: Service,
         layout: Layout,
-        rows: PartitionedRows,
+        table: Table,
         directory: Directory,
         max_batch_bytes: int = MAX_BATCH_BYTES,
     ) -> None:
-        self.core = Core(service, layout, rows, directory, BatchSize(rows, max_batch_bytes))
+        self.core = Core(service, layout, table, directory, BatchSize(table, max_batch_bytes))
         self.serving = False
         self.positions: dict[Place, int] = {}  # of the next record to handle
-        self._rows = rows
+        self.table = table
         self._layout = layout
         self._replies_topic = layout.topics.of(service.name, "replies")
         # Inputs wait here while the batch is full.
         self._open_work = RecordQueue()  # replies and control: never paused
-        self._new_work = RecordQueue()  # requests and input: paused while crowded
+        # Requests and input, by topic: each is paused while it is crowded.
+        self._new_work: defaultdict[str, RecordQueue] = defaultdict(RecordQueue)
+        self._requests_topic = layout.topics.of(service.name, "requests")
+        self._inputs = deque(layout.input_topic_ids)
+        self._turns = deque([self._admit, self._do_chore, self._take_request, self._take_input])
         self._finished: deque[tuple[str, Sequence[Outcome]]] = deque()
         self._committed: int | None = None
         self._directory_changed = False
+        self._history_read: deque[int] = deque()
         self._catching_up: set[Place] = set()
         self._catch_up_until = 0.0
         self._next = Transaction()
@@ -72,7 +86,8 @@ class Node:
     # Inputs.
 
     def on_record(self, record: Record) -> None:
-        (self._new_work if self.core.is_new_work(record.topic) else self._open_work).put(record)
+        is_new = self.core.is_new_work(record.topic)
+        (self._new_work[record.topic] if is_new else self._open_work).put(record)
 
     def on_read_to_end(self, places: Iterable[Place]) -> None:
         self._catching_up.difference_update(places)
@@ -83,8 +98,10 @@ class Node:
     def on_directory_change(self) -> None:
         self._directory_changed = True
 
-    def on_committed(self, transaction: Transaction) -> None:
+    def on_committed(self, transaction: Transaction, written_up_to: Mapping[Part, int]) -> None:
+        """`written_up_to` has the offsets just past its rows. Raises if the store fails."""
         self._committed = transaction.number
+        self.table.flush(transaction.for_store, written_up_to)
 
     @property
     def wants_records(self) -> bool:
@@ -92,18 +109,51 @@ class Node:
         return not self._open_work.crowded
 
     def is_paused(self, topic: str) -> bool:
-        return self._new_work.crowded and self.core.is_new_work(topic)
+        return topic in self._new_work and self._new_work[topic].crowded
 
     # Ownership.
 
-    def claim(
-        self, restored: Mapping[int, dict[str, bytes]], offsets: Mapping[Place, int], now: float
-    ) -> None:
-        """Commit this, and then call `serve`. A partition that is not restored keeps its memory."""
-        for number, rows in restored.items():
+    def begin_reading(
+        self, logs: Mapping[Part, LogFacts], now: float
+    ) -> tuple[dict[Part, int], list[str]]:
+        """Starts a takeover of those partitions, between transactions.
+
+        Returns the offset from which to `read` each, and why any stored copy was not believed.
+        """
+        numbers = {number for _, number in logs}
+        for number in self.table.partitions.keys() - numbers:
             self.drop(number)
-            self._rows.partitions[number] = rows
-            self.core.adopt(number, rows, now)
+        starts, doubts = {}, []
+        for (changelog, number), log in logs.items():
+            partition = self.table.open(number)
+            if doubt := partition.begin_reading(changelog, log, now):
+                doubts.append(
+                    f"the stored {changelog} of partition {number} is read again: {doubt}"
+                )
+                self.core.drop(number)
+            starts[changelog, number] = partition.position(changelog)
+        self.table.forget_unowned(now - _UNOWNED_KEPT_SECONDS)
+        return starts, doubts
+
+    def read(self, part: Part, records: Sequence[Record], reached: int) -> None:
+        """Cut a transaction after it. All of `state` must be read before the claim."""
+        changelog, number = part
+        partition = self.table.partitions[number]
+        # Every owner writes before it serves, so silence means that our memory is still the truth.
+        if changelog == "state" and records:
+            self.core.drop(number)
+        partition.read(changelog, records, reached)
+        self._is_awaited = True
+        if changelog == "history" and not partition.is_reading(changelog):
+            self._history_read.append(number)
+
+    def is_reading(self, part: Part) -> bool:
+        return self.table.partitions[part[1]].is_reading(part[0])
+
+    def claim(self, offsets: Mapping[Place, int], now: float) -> None:
+        """Commit this, and then call `serve`."""
+        for number in self.table.partitions:
+            self.core.adopt(number, now)
         self.core.claim(now)
         self.positions = dict(offsets)
         # All of them, so that a topic read from its latest record has a place to come back to.
@@ -117,11 +167,12 @@ class Node:
     def stop_serving(self) -> None:
         """What was polled is forgotten. Memory and handlers stay, in case the partitions return."""
         self.serving = False
-        self._open_work, self._new_work = RecordQueue(), RecordQueue()
+        self._open_work = RecordQueue()
+        self._new_work.clear()
 
     def drop(self, number: int) -> None:
         self.core.drop(number)
-        self._rows.partitions.pop(number, None)
+        self.table.partitions.pop(number, None)
 
     # Steps.
 
@@ -146,6 +197,8 @@ class Node:
             core.on_committed(number, now)
         elif core.has_backlog:
             core.fire_timer(now)
+        elif self._history_read:
+            core.on_history_read(self._history_read.popleft(), now)
         elif self._directory_changed:
             self._directory_changed = False
             core.on_directory_change(now)
@@ -156,7 +209,7 @@ class Node:
         elif not self._is_catching_up(now) and core.fire_timer(now):
             pass
         else:
-            return self._take_new_work(now)
+            return _take_turns(self._turns, lambda take: take(now))
         return True
 
     def next_due(self) -> float | None:
@@ -166,10 +219,23 @@ class Node:
             return due
         return max(due, self._catch_up_until)
 
-    def _take_new_work(self, now: float) -> bool:
-        if not self._new_work or self.core.is_full:
+    def _admit(self, now: float) -> bool:
+        return self.core.admit_one(now)
+
+    def _do_chore(self, now: float) -> bool:
+        return not self._is_catching_up(now) and self.core.do_chore(now)
+
+    def _take_request(self, now: float) -> bool:
+        return self._take_new_work(self._requests_topic, now)
+
+    def _take_input(self, now: float) -> bool:
+        """All inputs share one turn, as each record becomes a request that needs a turn too."""
+        return _take_turns(self._inputs, lambda topic: self._take_new_work(topic, now))
+
+    def _take_new_work(self, topic: str, now: float) -> bool:
+        if not self._new_work.get(topic) or self.core.holds(topic, now):
             return False
-        record = self._new_work.take()
+        record = self._new_work[topic].take()
         if record.timestamp:
             self._next.observations.append(WaitedInKafka(now - record.timestamp))
         self._handle(record, now)
@@ -206,23 +272,33 @@ class Node:
         """In how many seconds to cut the next transaction. None while it would be empty."""
         if self._is_awaited or self.core.is_batch_full:
             return 0.0
-        has_content = self._next.records or self._next.offsets or self._rows.changes
+        has_content = self._next.records or self._next.offsets or self.table.changes
         return LAZY_COMMIT_SECONDS if has_content else None
 
-    def cut(self) -> Transaction:
+    def cut(self, now: float) -> Transaction:
         """Take the effects first. With no offsets, the transaction has nothing to write."""
         transaction, self._next, self._is_awaited = self._next, Transaction(), False
-        transaction.rows = self._rows.take_changes()
+        transaction.rows, transaction.for_store = self.table.cut(now)
+        transaction.floors = {n: each.floor for n, each in self.table.partitions.items()}
         self._add_fence(transaction)
         transaction.number = self.core.end_batch()
         return transaction
 
     def _add_fence(self, transaction: Transaction) -> None:
-        offsets, touched = transaction.offsets, {partition for partition, _ in transaction.rows}
+        offsets, touched = transaction.offsets, {number for _, number, _ in transaction.rows}
         # An input's offset will not do, because it is left out if its topic has been deleted.
         has_fence = touched or any(p.topic not in self._layout.input_topic_ids for p in offsets)
         if not has_fence and (offsets or transaction.records or transaction.outside_replies):
-            touched = set(self._rows.partitions)
+            touched = set(self.table.partitions)
         for number in touched:
             place = Place(self._replies_topic, number)
             offsets[place] = self.positions[place]
+
+
+def _take_turns(queue: deque[T], act: Callable[[T], bool]) -> bool:
+    """Goes round from where it last stopped, until one acts."""
+    for _ in range(len(queue)):
+        queue.rotate(-1)
+        if act(queue[-1]):
+            return True
+    return False

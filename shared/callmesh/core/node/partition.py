@@ -1,60 +1,66 @@
-"""One owned partition: restores it, and takes each message to the part that it concerns."""
+"""One owned partition: restores it, and takes each message to the part that it concerns.
 
-from collections.abc import Iterable
+Work has one home: the partition of its key, or else of its id. A message that arrives elsewhere is
+passed on, and never acted on, or two partitions could each run the same id.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from callmesh.core.agents.jobs import Jobs
 from callmesh.core.agents.scheduler import Scheduler
-from callmesh.core.calling.breakers import Breakers
-from callmesh.core.runs.quarantine import Quarantine
-from callmesh.core.runs.run import Instances
-from callmesh.core.runs.runs import Runs
+from callmesh.core.node.census import count_dormant
+from callmesh.core.node.deferral import Deferral, deferred_row
+from callmesh.core.node.queries import reports_for
+from callmesh.core.node.upkeep import Upkeep
+from callmesh.core.runs.runs import Runs, WorkerRuns
 from callmesh.core.serving.questions import Questions
 from callmesh.core.serving.request_log import Arrival, RequestLog
 from callmesh.core.state.observations import Census, Notice
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.sweep import Sweep
 from callmesh.core.state.world import World
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
     Answer,
+    AnySteering,
     Cancel,
     DeadlockProbe,
+    Deferrable,
     Failure,
     Idle,
     Message,
     Outcome,
     PauseRun,
+    Query,
     Release,
     Reply,
     Request,
     RetryRun,
     Signal,
     Source,
+    Steering,
     decode_message,
     secret_fields_in,
 )
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import entry_partition
+from callmesh.protocol.reports import Standing
 from callmesh.protocol.rows import (
-    AccountRow,
-    CallRow,
     DetachedRow,
-    EarlyRow,
-    Expiring,
+    ForwardRow,
     JobRow,
     MovedRow,
-    OwnerRow,
     QuestionRow,
-    Row,
     RunRow,
     SourceRow,
+    WorkRow,
     decode_row,
     row_key,
 )
 from callmesh.protocol.secrets import field_names
 from callmesh.protocol.values import BadValue, check_value
-
-_Steering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
 
 
 class Partition:
@@ -63,79 +69,78 @@ class Partition:
         world: World,
         number: int,
         scheduler: Scheduler,
-        breakers: Breakers,
-        instances: Instances,
-        quarantine: Quarantine,
+        shared: WorkerRuns,
+        standing: Callable[[], Standing],
     ) -> None:
         self._world = world
         self._number = number
-        self._state = PartitionState(world, number)
-        self._requests = RequestLog(self._state)
-        self._questions = questions = Questions(self._state, self._on_question_closed)
-        self.jobs = Jobs(self._state, self._requests, scheduler, questions)
-        self.runs = Runs(self._state, self._requests, breakers, instances, quarantine, questions)
+        self._standing = standing
+        self._state = state = PartitionState(world, number)
+        self._requests = requests = RequestLog(state)
+        self._questions = questions = Questions(state, self._on_question_closed)
+        self._deferral = Deferral(state, self.on_record)
+        self.jobs = Jobs(state, requests, scheduler, questions, shared.lines)
+        self.runs = Runs(state, requests, questions, shared)
+        self.sweep = Sweep(state)
+        self._upkeep = Upkeep(state, shared.lines, self.runs, self.jobs, questions, requests.early)
 
-    def restore(self, rows: Iterable[tuple[str, bytes]]) -> None:
-        work: list[tuple[str, JobRow | RunRow]] = []
-        calls: list[CallRow] = []
-        for key, value in rows:
+    def restore(self) -> None:
+        """Brings into memory what the last owner had there. The rest stays on disk."""
+        self._requests.ownership.restore()
+        self._upkeep.begin()
+        for key in self._state.keys_in("resident"):
+            value = self._state.table.get(key) or b""
             match row := decode_row(key, value):
-                case EarlyRow(expires_at=float(when)):
-                    self._requests.early.restore(key, when)
-                case Expiring(expires_at=float(when)):
-                    self._state.expire(key, when)
-                case JobRow() | RunRow():
-                    self._requests.restore(row)
-                    work.append((key, row))
-                case CallRow():
-                    calls.append(row)
-                case _:
-                    self._restore_other(row)
-        work.sort(key=lambda item: item[1].order)
-        self.runs.restore([(key, row) for key, row in work if isinstance(row, RunRow)], calls)
-        for key, row in work:
-            if isinstance(row, JobRow):
-                self.jobs.restore(key, row)
+                case RunRow():
+                    self.runs.restore(key, row, len(value))
+                case JobRow():
+                    self.jobs.restore(key, row, len(value))
+                case DetachedRow():
+                    self.runs.detached.restore(row)
+            if isinstance(row, WorkRow):  # 0.1.0 set no numbers aside
+                self._requests.ownership.note_order(row.order)
+        if not self._state.table.is_reading("history"):
+            self.on_history_read()
 
-    def _restore_other(self, row: Row) -> None:
-        match row:
-            case QuestionRow():
-                self._questions.restore(row)
-            case DetachedRow():
-                self.runs.detached.restore(row)
-            case AccountRow():
-                self.runs.calls.budgets.restore(row)
-            case OwnerRow():
-                self._state.after_crash = not row.released
+    def on_history_read(self) -> None:
+        self.jobs.on_history_read()
+        self._upkeep.on_history_read()
+        self._deferral.resume()
 
     def count_into(self, census: Census) -> None:
         self.runs.count_into(census)
         self.jobs.count_into(census)
         census.questions += len(self._questions)
+        census.reading_history += self._state.table.is_reading("history")
+        count_dormant(self._state, census)
 
     def mark(self, *, released: bool) -> None:
-        self._state.put("owner", OwnerRow(released=released))
+        self._requests.ownership.mark(released=released)
 
     def drop(self) -> None:
         self.jobs.drop()
         self.runs.drop()
+        self._upkeep.drop()
         self._world.timers.drop(self._number)
+        self._world.chores.drop(self._number)
 
     def on_record(self, record: Record) -> None:
         message = None
         try:
             message = decode_message(record.value)
             match message:
+                case Reply() | Idle() | Release():
+                    self._on_word_of_call(message, record)
+                case Query():
+                    self._on_query(message, record)
+                case Answer() if self._forward(message.question_id, message, record):
+                    pass
+                case _ if self._state.table.is_reading("history") and self._needs_history(message):
+                    self._defer(message, record)
                 case Request():
                     self._on_request(message, record)
-                case Reply():
-                    self.runs.calls.on_reply(_storable(message))
-                case Idle():
-                    self.runs.calls.on_idle(message)
                 case Answer():
                     self._on_answer(message, record)
-                case Release():
-                    self.runs.calls.on_release(message)
                 case _:
                     self._steer(message)
         except BadValue as error:
@@ -152,6 +157,68 @@ class Partition:
             return self._questions.secret_fields_of(message)
         return secret_fields_in(message)
 
+    # The caller's side.
+
+    def _on_word_of_call(self, message: Reply | Idle | Release, record: Record) -> None:
+        is_here = self.runs.load_caller(message.call_id) is not None
+        if not is_here and self._forward(message.call_id, message, record):
+            return
+        match message:
+            case Reply():
+                self.runs.calls.on_reply(_storable(message))
+            case Idle():
+                self.runs.calls.on_idle(message)
+            case Release():
+                self.runs.release(message)
+
+    def _forward(self, name: str, message: Message, record: Record) -> bool:
+        """Passes on a message for a call or a question that a resize has moved."""
+        key = row_key("forward", name)
+        if (row := self._state.get(key, ForwardRow)) is None:
+            return False
+        self._world.effects.records.append(record._replace(partition=row.partition))
+        if row.expires_at is None and isinstance(message, Reply) and message.turn == row.turn:
+            row.expires_at = self._world.now + self._world.layout.duplicate_window
+            self._state.put(key, row)
+        return True
+
+    # Before the history is read.
+
+    def _needs_history(self, message: Deferrable) -> bool:
+        if isinstance(message, Answer):
+            return not self._questions.is_open(message.question_id)
+        if not isinstance(message, Request):
+            row = self.runs.find(message) or self.jobs.find(message)
+            return row is None or row.outcome is not None
+        # Or a new owner of agents would stall every run that calls them. A run sends each try
+        # once, and an agent may run twice, so long as it needs no approval and spends no budget.
+        agent, budget = self._world.service._agents.get(message.capability), message.budget
+        is_free = agent and agent.approval is None and not (budget and budget.can_be_spent)
+        return not (is_free and message.parent is not None and message.turn == (0, 1, 0))
+
+    def _defer(self, message: Deferrable, record: Record) -> None:
+        address = None if isinstance(message, Steering) else self._address_of(record)
+        if isinstance(message, Request):
+            with self._refusing(Arrival(message, address, traceparent_of(record))):
+                check_value(message.input, f"the input of {message.capability}")
+        if isinstance(message, Signal | Answer):
+            check_value(message.value, "the value")
+        row = deferred_row(message, record, address)
+        self._deferral.keep(row, self._requests.ownership.next_order())
+
+    # Queries.
+
+    def _on_query(self, query: Query, record: Record) -> None:
+        address = reply_address(record)
+        if address is None or address.topic != self._world.topics.client_replies:
+            raise BadValue(f"a query is answered only on {self._world.topics.client_replies}")
+        reports = reports_for(query, self._world.service.name, self._state.table)
+        reports[-1].standing = self._standing() if query.census else None
+        key = query.call_id.encode()
+        self._world.effects.records += [
+            Record(address.topic, address.partition, key, report.encode()) for report in reports
+        ]
+
     # Requests.
 
     def _address_of(self, record: Record) -> ReplyAddress | None:
@@ -163,19 +230,11 @@ class Partition:
         return address
 
     def _on_request(self, request: Request, record: Record) -> None:
-        request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
         address = self._address_of(record)
         arrival = Arrival(request, address, traceparent_of(record))
-        try:
+        with self._refusing(arrival):
             check_value(request.input, f"the input of {request.capability}")
             home = self._home_of(request)
-        except BadValue as error:
-            failure = _refusal(error).without(request.carried_secrets())
-            failure.dead_lettered = True
-            self._requests.refuse(arrival, failure)
-            if request.parent is None:  # it gets no row, so this is all that a viewer can see
-                self._world.event("ended", request, failure=failure)
-            raise type(error)(failure.message) from None
         if home == self._number and request.source and not request.source.counted:
             if self._was_taken_in(request, request.source):
                 self._world.count("repeated_requests", request.capability)
@@ -191,6 +250,21 @@ class Partition:
             self.runs.accept(arrival)
         else:
             self.jobs.accept(arrival)
+
+    @contextmanager
+    def _refusing(self, arrival: Arrival) -> Iterator[None]:
+        """Tells the caller of any `BadValue`, which then goes on to become a dead letter."""
+        request = arrival.request
+        request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
+        try:
+            yield
+        except BadValue as error:
+            failure = _refusal(error).without(request.carried_secrets())
+            failure.dead_lettered = True
+            self._requests.refuse(arrival, failure)
+            if request.parent is None:  # it gets no row, so this is all that a viewer can see
+                self._world.event("ended", request, failure=failure)
+            raise type(error)(failure.message) from None
 
     def _home_of(self, request: Request) -> int:
         """The partition that should handle the request next. Fills in a keyed run's key."""
@@ -261,7 +335,7 @@ class Partition:
 
     # Steering.
 
-    def _steer(self, message: _Steering) -> None:
+    def _steer(self, message: AnySteering) -> None:
         if isinstance(message, Signal):
             check_value(message.value, f"signal {message.name}")
         run = self.runs.find(message)
@@ -273,8 +347,6 @@ class Partition:
             return
         if row is None or (message.up_to and message.up_to > row.request.turn):
             self._requests.early.keep(message)
-            if run is not None and run.outcome is None:
-                self._requests.early.hold(message)
         (self.runs if run else self.jobs).cancel(message)
 
     def _steer_run(
@@ -294,14 +366,20 @@ class Partition:
             case RetryRun():
                 self.runs.retry(message)
 
-    def _relay(self, message: _Steering) -> bool:
-        """Sends a message after a keyed run; to every partition, if its key is not known here."""
+    def _relay(self, message: AnySteering) -> bool:
+        """Sends a message after its work. Returns whether this partition is no place for it."""
         workflow = self._world.service._newest(message.capability)
-        if message.relayed or workflow is None or workflow.key is None:
-            return False
         partitions = self._world.layout.partitions
-        moved = self._state.get(row_key("moved", message.capability, message.call_id), MovedRow)
-        targets = [partition_of(moved.key, partitions)] if moved else range(partitions)
+        targets: Sequence[int]
+        if message.relayed:
+            return False
+        if workflow and workflow.key:
+            moved = self._state.get(row_key("moved", message.capability, message.call_id), MovedRow)
+            targets = [partition_of(moved.key, partitions)] if moved else range(partitions)
+        elif self._world.table.has_history:  # its sender may not know of a resize
+            targets = [partition_of(message.call_id, partitions)]
+        else:
+            return False
         if isinstance(message, Signal) and len(targets) > 1:
             message.copied = True
         topic = self._world.topics.of(self._world.service.name, "control")

@@ -9,7 +9,7 @@ Each heartbeat passes that offset on, for viewers and for workers that have just
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from callmesh.core.state.directory import HEARTBEAT_SECONDS, SILENT_SECONDS, Directory
 from callmesh.protocol.records import Record
@@ -21,7 +21,10 @@ _MAX_GAP_SECONDS = HEARTBEAT_SECONDS + 0.5
 
 
 class Pulse:
-    def __init__(self, service: str, topic: str, directory: Directory) -> None:
+    def __init__(
+        self, service: str, topic: str, directory: Directory, *, has_history: bool = True
+    ) -> None:
+        self._has_history = has_history
         self._service = service
         self._topic = topic
         self._directory = directory
@@ -30,12 +33,15 @@ class Pulse:
         self._seconds_in_touch = 0.0
         # Of the last SILENT_SECONDS in touch: that count at each echo, and the echo's offset.
         self._echoes: deque[tuple[float, int]] = deque()
+        self._overflowing_until: dict[str, float] = {}
 
-    def beat(self, at: float, open_breakers: list[str]) -> Record:
+    def beat(self, at: float, open_breakers: list[str], overflowing: Sequence[str] = ()) -> Record:
         beat = Heartbeat(
             service=self._service,
             at=at,
             open_breakers=open_breakers[:_MAX_BREAKERS_TOLD],
+            has_history=self._has_history or None,
+            overflowing=list(overflowing) or None,
             silent_before=self._directory.silent_before,
         )
         self._awaited = beat.encode()  # an earlier one that is still out has come too late
@@ -49,8 +55,16 @@ class Pulse:
             if self._awaited is not None and record.value == self._awaited:
                 self._note_echo(record.offset, monotonic)
                 is_current = True
+        self._note_overflow(monotonic)
         # Not while catching up: a silence that we are reading of may have ended since.
         return (is_current and self._directory.notice_silence()) or changed
+
+    def _note_overflow(self, now: float) -> None:
+        """A worker says so in every heartbeat for as long as it lasts."""
+        directory, told = self._directory, self._overflowing_until
+        told |= dict.fromkeys(directory.told_overflowing, now + _MAX_GAP_SECONDS)
+        self._overflowing_until = {name: until for name, until in told.items() if until > now}
+        directory.told_overflowing, directory.overflowing = set(), set(self._overflowing_until)
 
     def _note_echo(self, offset: int, now: float) -> None:
         if self._echoed_at is not None:

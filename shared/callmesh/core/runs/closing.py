@@ -41,12 +41,9 @@ class Closing:
 
     def finish(self, run: Run, ending: Ending) -> None:
         row = run.row
-        del self._parts.open[run.id]
         run.move("end")
+        self._parts.residency.forget(run)
         self._parts.instances.discard(run)
-        self._state.clear_timer("wake", run.key)
-        self._state.clear_timer("run deadline", run.key)
-        self._parts.deadlocks.forget(run)
         self._parts.calls.cancel_all(run.id)
         self._parts.questions.withdraw_all(row.request)
         charged = self._parts.calls.budgets.close(run.id)
@@ -65,14 +62,15 @@ class Closing:
         if outcome.failure is None:  # a failed run keeps its input and journal, for a retry
             row.request = row.request.model_copy(update={"input": None})
             self._state.delete_entries(run.key, 0)
+        else:
+            run.journal.move_to("history")
         row.parked, row.paused, row.failed_at = None, False, ending.failed_at
         row.expires_at = self._world.now + self._world.layout.duplicate_window
-        self._state.put(run.key, row)
-        self._parts.load.weigh(run)
+        run.save()
         self._parts.requests.early.release(row.request)
         memory_ttl = definition.memory_ttl if definition else DEFAULT_MEMORY_TTL
-        if following := self._parts.keys.leave(run, memory_ttl):
-            self._parts.load.weigh(following)
+        next_key = self._parts.keys.leave(run, memory_ttl)
+        if next_key and (following := self._parts.residency.load(next_key)):
             # By a timer, or a queue of runs that end at once would nest as deep as it is long.
             begin = partial(self._begin, following)
             self._state.set_timer("begin", following.key, self._world.now, begin)

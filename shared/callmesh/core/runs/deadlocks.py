@@ -10,6 +10,7 @@ from functools import partial
 
 from callmesh.core.calling.calls import Calls
 from callmesh.core.runs.keys import Keys
+from callmesh.core.runs.residency import Residency
 from callmesh.core.runs.run import Run
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.limits import MAX_DEADLOCK_LENGTH
@@ -24,26 +25,29 @@ _MAX_NAME_BYTES = 200
 
 class Deadlocks:
     def __init__(
-        self, state: PartitionState, keys: Keys, calls: Calls, fail: Callable[[Run, Failure], None]
+        self,
+        state: PartitionState,
+        keys: Keys,
+        calls: Calls,
+        residency: Residency,
+        fail: Callable[[Run, Failure], None],
     ) -> None:
         self._state = state
         self._keys = keys
         self._calls = calls
+        self._residency = residency
         self._fail = fail
         # Many runs wait for one holder, and a probe must not multiply by all the ways to it.
         self._visited: OrderedDict[tuple[str, str], None] = OrderedDict()
 
     def watch(self, run: Run, probes_sent: int = 0) -> None:
         called = run.row.request.parent is not None
-        if called and self._keys.first(run) is not run and probes_sent < len(_PROBE_AFTER_SECONDS):
+        if called and not self._keys.is_first(run) and probes_sent < len(_PROBE_AFTER_SECONDS):
             when = self._state.world.now + _PROBE_AFTER_SECONDS[probes_sent]
             self._state.set_timer("probe", run.key, when, partial(self._send, run, probes_sent))
 
-    def forget(self, run: Run) -> None:
-        self._state.clear_timer("probe", run.key)
-
     def follow(self, run: Run, probe: DeadlockProbe) -> None:
-        queued = self._keys.first(run) is not run
+        queued = not self._keys.is_first(run)
         if queued and probe.origin == _rank(run):
             circle = " waits for ".join([*probe.path, "the first"])
             message = f"these runs wait on each other's keys: {circle}"
@@ -53,7 +57,7 @@ class Deadlocks:
             self._pass_on(run, probe)
 
     def _send(self, run: Run, probes_sent: int) -> None:
-        if self._keys.first(run) is not run:
+        if not self._keys.is_first(run):
             self.watch(run, probes_sent + 1)
             probe = DeadlockProbe(
                 capability=run.id[0],
@@ -63,9 +67,11 @@ class Deadlocks:
                 path=[],
             )
             self._pass_on(run, probe)
+        self._residency.waiting.weigh(run)  # after its last probe, it can leave memory
 
     def _pass_on(self, run: Run, probe: DeadlockProbe) -> None:
-        holder = self._keys.first(run)
+        is_first = self._keys.is_first(run)
+        holder = run if is_first else self._residency.load(self._keys.holder(run) or "") or run
         path = [*probe.path, *map(_name, dict.fromkeys([run, holder]))]
         if (probe.probe_id, holder.key) in self._visited or len(path) > MAX_DEADLOCK_LENGTH:
             return

@@ -6,7 +6,8 @@ from typing import Any
 
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.detached import Detached
-from callmesh.core.runs.run import Instances, Run
+from callmesh.core.runs.instances import Instances
+from callmesh.core.runs.run import Run
 from callmesh.core.serving.questions import Questions
 from callmesh.core.state.traces import span_of_work
 from callmesh.core.state.world import World

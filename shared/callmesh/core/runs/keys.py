@@ -9,50 +9,38 @@ from typing import Any
 from pydantic_core import to_json
 
 from callmesh.core.runs.run import Run
+from callmesh.core.state.indexes import turn_of
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.protocol.limits import MAX_RUNS_PER_KEY
 from callmesh.protocol.rows import MemoryRow, row_key
 from callmesh.protocol.values import check_size
 
-_MAX_WEIGHT = 16
-
 
 class Keys:
-    """The queues are rebuilt from the runs' rows, which hold their order."""
+    """A key's queue is an index of its runs' rows, so it takes no memory."""
 
     def __init__(self, state: PartitionState) -> None:
         self._state = state
-        self._queues: dict[str, dict[Run, None]] = {}
 
-    def join(self, run: Run) -> None:
-        if key := _key(run):
-            self._queues.setdefault(key, {})[run] = None
-            self._state.expire(key, None)
-
-    def leave(self, run: Run, memory_ttl: float) -> Run | None:
-        """Returns the run that is now first in its queue, if any."""
+    def keep_memory(self, run: Run) -> None:
+        """For a run that is open. A row that cannot expire also stays out of the history."""
         key = _key(run)
-        if key is None:
+        if key and run.open and (row := self._state.get(key, MemoryRow)) and row.expires_at:
+            self._state.put(key, MemoryRow(memory=row.memory))
+
+    def leave(self, run: Run, memory_ttl: float) -> str | None:
+        """For a run whose end is stored. Returns the row key of the next on its key, if any."""
+        if (key := _key(run)) is None:
             return None
-        queue = self._queues[key]
-        del queue[run]
-        if not queue:
-            del self._queues[key]
+        if (following := self.holder(run)) is None:
             self._let_memory_expire(key, memory_ttl)
-        return next(iter(queue), None)
+        return following
 
-    def first(self, run: Run) -> Run:
-        key = _key(run)
-        return next(iter(self._queues[key])) if key else run
+    def holder(self, run: Run) -> str | None:
+        first = self._state.table.state.first(turn_of(run.row.request))
+        return first.key if first else None
 
-    def length(self, run: Run) -> int:
-        key = _key(run)
-        return len(self._queues[key]) if key else 1
-
-    def weight(self, run: Run) -> int:
-        """One busy key must not fill a worker, until its next run would be refused."""
-        length = self.length(run) if self.first(run) is run else 0
-        return length if length >= MAX_RUNS_PER_KEY else min(length, _MAX_WEIGHT)
+    def is_first(self, run: Run) -> bool:
+        return run.row.request.key is None or self.holder(run) == run.key
 
     def load_memory(self, run: Run) -> dict[str, Any]:
         key = _key(run)

@@ -1,17 +1,18 @@
 """What the code that steps and ends one partition's runs has in common."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from callmesh.core.calling.calls import Calls
-from callmesh.core.runs.deadlocks import Deadlocks
+from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.keys import Keys
-from callmesh.core.runs.load import Load
-from callmesh.core.runs.run import Instances, Run
+from callmesh.core.runs.residency import Residency
+from callmesh.core.runs.room import Room
+from callmesh.core.runs.run import Run
+from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions
 from callmesh.core.serving.request_log import RequestLog
 from callmesh.core.state.observations import Notice
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.core.workflow.commands import RunId
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +22,13 @@ class RunParts:
     calls: Calls
     questions: Questions
     keys: Keys
-    deadlocks: Deadlocks
     instances: Instances
-    load: Load
-    open: dict[RunId, Run] = field(default_factory=dict)
+    room: Room
+    lines: Lines
+    residency: Residency
+
+    def weigh(self, run: Run) -> None:
+        self.residency.waiting.weigh(run)
 
     def warn(self, run: Run, what: str) -> None:
         notice = Notice(f"run {run.id[1]} {what}", run.row.request, is_run=True)

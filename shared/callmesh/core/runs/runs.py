@@ -1,33 +1,36 @@
 """Requests to workflows, from acceptance to their stored outcome."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.detached import Detached
 from callmesh.core.runs.deadlocks import Deadlocks
 from callmesh.core.runs.driver import Driver
+from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.keys import Keys
-from callmesh.core.runs.load import Load
 from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.quarantine import Quarantine
-from callmesh.core.runs.run import Instances, Run
+from callmesh.core.runs.residency import Residency
+from callmesh.core.runs.room import Room
+from callmesh.core.runs.run import Run
 from callmesh.core.runs.stepper import Stepper
+from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions, denial_of, outcome_of
 from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
-from callmesh.core.state.observations import Census, RunState
+from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.core.workflow.commands import RunId
+from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.core.workflow.replay import CannotContinue
-from callmesh.protocol.limits import MAX_RUNS_PER_KEY
 from callmesh.protocol.messages import (
     Addressed,
     Cancel,
     DeadlockProbe,
-    Failure,
     PauseRun,
+    Release,
     RetryRun,
+    RunState,
     Signal,
 )
 from callmesh.protocol.rows import (
@@ -36,50 +39,51 @@ from callmesh.protocol.rows import (
     QuestionRow,
     RunRow,
     Signalled,
+    UnreadableRow,
     row_key,
 )
 from callmesh.protocol.value_types import ValueType
 from callmesh.protocol.values import BadValue
 
 
+class WorkerRuns(NamedTuple):
+    """What all of a worker's partitions share, for their runs."""
+
+    breakers: Breakers
+    instances: Instances
+    quarantine: Quarantine
+    room: Room
+    lines: Lines
+
+
 class Runs:
     """The workflows' work on one partition."""
 
     def __init__(
-        self,
-        state: PartitionState,
-        requests: RequestLog,
-        breakers: Breakers,
-        instances: Instances,
-        quarantine: Quarantine,
-        questions: Questions,
+        self, state: PartitionState, requests: RequestLog, questions: Questions, shared: WorkerRuns
     ) -> None:
-        self.calls = Calls(state, breakers, self._on_entry, self._on_wait_changed, self._is_paused)
+        self.calls = calls = Calls(
+            state, shared.breakers, self._on_entry, self._on_wait_changed, self._is_paused
+        )
         self.detached = Detached(state)
         self._state = state
         self._world = state.world
         self._requests = requests
-        self._instances = instances
-        self._driver = Driver(state.world, self.calls, questions, self.detached, instances)
-        self._keys = Keys(state)
-        self._deadlocks = Deadlocks(state, self._keys, self.calls, self._fail)
-        self.load = Load(state, requests, self.calls, self._keys)
-        parts = RunParts(
-            state,
-            requests,
-            self.calls,
-            questions,
-            self._keys,
-            self._deadlocks,
-            instances,
-            self.load,
+        self._keys = keys = Keys(state)
+        instances, room = shared.instances, shared.room
+        self._residency = Residency(state, requests, calls, keys, room, instances, self._set_timers)
+        self._parts = RunParts(
+            state, requests, calls, questions, keys, instances, room, shared.lines, self._residency
         )
-        self._open = parts.open
-        self._stepper = Stepper(parts, self._driver, quarantine)
+        self._driver = Driver(state.world, calls, questions, self.detached, instances)
+        self._stepper = Stepper(self._parts, self._driver, shared.quarantine)
+        self._deadlocks = Deadlocks(state, keys, calls, self._residency, self._stepper.closing.fail)
 
     def find(self, message: Addressed) -> RunRow | None:
-        run = self._open.get((message.capability, message.call_id))
+        run = self._residency.runs.get(_key(message))
         return run.row if run else self._state.get(_key(message), RunRow)
+
+    # Messages.
 
     def accept(self, arrival: Arrival) -> None:
         request, key = arrival.request, _key(arrival.request)
@@ -107,35 +111,46 @@ class Runs:
             self._reopen(_key(message), row)
 
     def cancel(self, cancel: Cancel) -> None:
-        run = self._open.get((cancel.capability, cancel.call_id))
+        run = self._residency.load(_key(cancel))
         if run and cancel.covers(run.row.request):
             run.row.recalled = cancel.up_to
-            self._state.put(run.key, run.row)
-            self._stepper.interrupt(
-                run, cancelled(cancel, may_have_happened=run.begun), cancel.force
-            )
+            run.save()
+            failure = cancelled(cancel, may_have_happened=run.begun)
+            self._stepper.interrupt(run, failure, cancel.force)
 
     def signal(self, signal: Signal) -> None:
-        run = self._open.get((signal.capability, signal.call_id))
+        run = self._residency.load(_key(signal))
         if run is None:
             raise BadValue(f"run {signal.call_id} ended before signal {signal.name} reached it")
         if run.begun:
             self._stepper.wake(run, Signalled(name=signal.name, value=signal.value))
         else:
             self._requests.early.keep(signal)
-            self._requests.early.hold(signal)
 
     def pause(self, message: PauseRun) -> None:
-        if run := self._open.get((message.capability, message.call_id)):
+        if run := self._residency.load(_key(message)):
             self._stepper.set_paused(run, message.paused)
 
     def probe(self, probe: DeadlockProbe) -> None:
-        if run := self._open.get((probe.capability, probe.call_id)):
+        if run := self._residency.load(_key(probe)):
             self._deadlocks.follow(run, probe)
+
+    def load_caller(self, call_id: str) -> Run | None:
+        """The run that has this call open, if it is on this partition."""
+        call = self.calls.open.get(call_id) or self._state.get(row_key("call", call_id), CallRow)
+        return self._residency.load(row_key("run", *run_of(call))) if call else None
+
+    def release(self, release: Release) -> None:
+        if (run := self.load_caller(release.call_id)) and self.calls.on_release(release):
+            if run.halt or run.phase == "quarantined":
+                self.calls.send_redriven(run.id)
+            else:
+                run.has_redrives = True
+                self._stepper.wake(run, None)
 
     def answer_type(self, question: QuestionRow) -> ValueType[Any] | None:
         """None if the workflow's code cannot be asked just now."""
-        run = self._open[question.asker.capability, question.asker.call_id]
+        run = self._asker_of(question)
         if run.row.parked or run.phase == "quarantined":
             return None
         try:
@@ -145,41 +160,53 @@ class Runs:
             return None
 
     def on_question_closed(self, question: QuestionRow) -> None:
-        run = self._open[question.asker.capability, question.asker.call_id]
+        run = self._asker_of(question)
         if not question.approval:
             self._stepper.wake(run, outcome_of(question))
         elif denial := denial_of(question):
-            self._fail(run, denial)
+            self._stepper.closing.fail(run, denial)
         else:
             self._stepper.begin(run)
 
-    def restore(self, rows: list[tuple[str, RunRow]], calls: list[CallRow]) -> None:
-        runs = [self._track(key, row) for key, row in rows]
-        for call in calls:
-            self.calls.restore(call)
-        for run in runs:
-            if run.journal.length > 0 and run.row.failed_at is None:
-                run.move("begin")
-                self._stepper.rest(run)
-            if run.row.parked or not run.begun or run.journal.has_undelivered:
-                # Resume from a timer: workflow code must not run until the takeover is committed.
-                resume = partial(self._stepper.resume, run)
-                self._state.set_timer("resume", run.key, self._world.now, resume)
-            else:
-                run.shrink()
+    def _asker_of(self, question: QuestionRow) -> Run:
+        if (run := self._residency.load(_key(question.asker))) is None:
+            raise UnreadableRow(f"question {question.id} is open, and its run is not")
+        return run
+
+    # What the partition asks.
+
+    def restore(self, key: str, row: RunRow, size: int) -> None:
+        run = self._residency.restore(key, row, size)
+        self._set_timers(run)
+        self._deadlocks.watch(run)
+        # In format 1, a key's memory kept its expiry while the key had open runs.
+        self._world.pace((run.partition, "memory", key), partial(self._keys.keep_memory, run))
+        if run.row.parked or not run.begun or run.journal.has_undelivered or run.has_redrives:
+            self._resume_soon(run)
+
+    def try_again(self, key: str) -> None:
+        if run := self._residency.load(key):
+            self._resume_soon(run)
+
+    def admit(self, key: str) -> None:
+        if run := self._residency.load(key):
+            self._stepper.admit(run)
+
+    def on_due(self, key: str) -> None:
+        self._residency.load(key)  # which sets the timer that is due
 
     def on_directory_change(self) -> None:
         self.calls.on_directory_change()
         self.detached.on_directory_change()
-        for run in list(self._open.values()):
+        for run in list(self._residency.runs.values()):
             if not run.begun:
                 self._world.pace(
-                    (self._state.partition, "begin", run.key), partial(self._stepper.begin, run)
+                    (run.partition, "begin", run.key), partial(self._stepper.begin, run)
                 )
 
     def count_into(self, census: Census) -> None:
         self.calls.open.count_into(census)
-        for run in self._open.values():
+        for run in self._residency.runs.values():
             census.runs[run.id[0], self._state_of(run)] += 1
 
     def _state_of(self, run: Run) -> RunState:
@@ -191,11 +218,9 @@ class Runs:
 
     def drop(self) -> None:
         self.calls.drop()
-        for run in self._open.values():
-            run.move("leave memory")
-            self._instances.discard(run)
+        self._residency.drop()
 
-    # Beginning.
+    # Coming into memory.
 
     def _reopen(self, key: str, row: RunRow) -> None:
         row.revision, row.revised_at = row.revision + 1, self._world.now
@@ -203,46 +228,48 @@ class Runs:
         self._enter(key, row)
 
     def _enter(self, key: str, row: RunRow) -> None:
-        row.order = self._requests.next_order()
+        row.order = self._requests.ownership.next_order()
         row.paused = self._requests.early.take_pause(row.request)
-        self._state.put(key, row)
+        run = self._residency.add(key, row, self._state.put(key, row))
         self._requests.announce(row.request)
-        run = self._track(key, row)
+        run.journal.move_to("state")
+        self._keys.keep_memory(run)
+        self._set_deadline(run)
+        self._deadlocks.watch(run)
         if cancel := self._requests.early.take_cancel(row.request):
-            self._fail(run, cancelled(cancel, may_have_happened=False))
-        elif (waiting := self._keys.length(run)) > MAX_RUNS_PER_KEY:
-            message = (
-                f"this would be {waiting:,} runs on one key; the limit is {MAX_RUNS_PER_KEY:,}"
-            )
-            self._fail(run, Failure(kind="limit", message=message, may_have_happened=False))
+            self._stepper.closing.fail(run, cancelled(cancel, may_have_happened=False))
         else:
             self._stepper.begin(run)
 
-    def _track(self, key: str, row: RunRow) -> Run:
-        run = Run(self._state, self._instances, key, row)
-        self._open[run.id] = run
-        self._keys.join(run)
-        self._requests.early.hold(row.request)
-        self._deadlocks.watch(run)
-        if row.request.parent is None:  # a run keeps time for its own calls
-            on_deadline = partial(self._stepper.on_deadline, run)
-            self._state.set_timer("run deadline", key, row.request.deadline, on_deadline)
-        return run
+    def _set_timers(self, run: Run) -> None:
+        if not run.begun and self._parts.questions.any_open(run.row.request):
+            run.move("ask approval")
+        self._set_deadline(run)
+        self._stepper.rest(run)
 
-    # Waking.
+    def _set_deadline(self, run: Run) -> None:
+        if run.row.request.parent is None:  # a run keeps time for its own calls
+            on_deadline = partial(self._stepper.on_deadline, run)
+            self._state.set_timer("run deadline", run.key, run.row.request.deadline, on_deadline)
+
+    def _resume_soon(self, run: Run) -> None:
+        # Resume from a timer: workflow code must not run until the takeover is committed.
+        self._state.set_timer(
+            "resume", run.key, self._world.now, partial(self._stepper.resume, run)
+        )
+
+    # What its calls ask.
 
     def _on_entry(self, run_id: RunId, cause: Cause) -> None:
-        self._stepper.wake(self._open[run_id], cause)
+        self._stepper.wake(self._residency.runs[row_key("run", *run_id)], cause)
 
     def _on_wait_changed(self, run_id: RunId) -> None:
-        if run := self._open.get(run_id):  # not while an ended run's calls are cancelled
-            self.load.weigh(run)
+        # Not while an ended run's calls are cancelled.
+        if run := self._residency.runs.get(row_key("run", *run_id)):
+            self._parts.weigh(run)
 
     def _is_paused(self, run_id: RunId) -> bool:
-        return self._open[run_id].row.paused
-
-    def _fail(self, run: Run, failure: Failure) -> None:
-        self._stepper.closing.fail(run, failure)
+        return self._residency.runs[row_key("run", *run_id)].row.paused
 
 
 def _key(message: Addressed) -> str:

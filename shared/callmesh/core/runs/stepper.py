@@ -26,6 +26,7 @@ from callmesh.protocol.messages import (
 from callmesh.protocol.rows import (
     Cause,
     Interrupted,
+    Line,
     Signalled,
     Start,
     TimerFired,
@@ -44,16 +45,29 @@ class Stepper:
         self._driver = driver
         self._quarantine = quarantine
 
+    def admit(self, run: Run) -> None:
+        """Its turn in the line has come."""
+        self._take_place(run)
+        is_due = run.journal.wake_at is not None and run.journal.wake_at <= self._world.now
+        if not run.begun:
+            self.begin(run)
+        else:
+            self.wake(run, _TIMER_FIRED if is_due and not run.journal.has_undelivered else None)
+
     def begin(self, run: Run) -> None:
         """Starts the run if its turn has come."""
         if not run.open or run.begun or run.row.parked:
             return
         request = run.row.request
-        paused = run.row.paused or request.capability in self._world.directory.paused
-        if paused or self._parts.keys.first(run) is not run:
-            self._parts.load.weigh(self._parts.keys.first(run))
+        line: Line = "called" if _counts_for_its_caller(run) else "new"
+        if run.row.paused or not self._parts.keys.is_first(run):
+            self._parts.weigh(run)
         elif request.deadline is not None and request.deadline <= self._world.now:
             self.on_deadline(run)
+        elif not self._parts.questions.any_open(request) and self._lines_up(run, line):
+            pass
+        elif request.capability in self._world.directory.paused:
+            self._parts.weigh(run)
         elif run.row.failed_at is not None:
             self._rewind(run, run.row.failed_at)
         elif definition := self._world.service._newest(request.capability):
@@ -64,7 +78,7 @@ class Stepper:
     def _start(self, run: Run, definition: WorkflowDefinition) -> None:
         if self._parts.questions.awaits_approval(run.row.request, definition.approval):
             run.move("ask approval")
-            self._parts.load.weigh(run)
+            self._parts.weigh(run)
             return
         self._parts.questions.withdraw_all(run.row.request)  # if new code needs no approval
         self._mark_begun(run)
@@ -78,13 +92,28 @@ class Stepper:
             self.park(run, str(why))
             return
         run.row.failed_at = None
-        self._state.put(run.key, run.row)
+        run.save()
         self._mark_begun(run)
         self.wake(run, None)
         self._deliver_early_signals(run)
 
+    def _take_place(self, run: Run) -> None:
+        run.in_line = None
+        self._parts.room.give_place(run, run.size)
+
+    def _lines_up(self, run: Run, line: Line) -> bool:
+        """Puts the run in that line, unless it can go on now."""
+        parts = self._parts
+        can_wait = not parts.room.has_place(run) and parts.calls.can_leave_memory(run.id)
+        if can_wait and parts.lines.must_wait(run.id[0], line):
+            parts.residency.line_up(run, line, self._world.now)
+            return True
+        run.in_line = None
+        return False
+
     def _mark_begun(self, run: Run) -> None:
         run.move("begin")
+        self._take_place(run)
         waited = self._world.now - (run.row.revised_at or run.row.accepted_at)
         self._world.observe(Queued(run.row.request.capability, waited))
         self._world.event("started", run.row.request)
@@ -101,7 +130,7 @@ class Stepper:
             return
         was_parked, run.row.parked = run.row.parked is not None, None
         if was_parked:  # this may be the code that it was waiting for
-            self._state.put(run.key, run.row)
+            run.save()
         if run.begun:
             self.wake(run, None)
         else:
@@ -119,7 +148,9 @@ class Stepper:
     def interrupt(self, run: Run, failure: Failure, force: bool) -> None:
         if force or not run.begun or run.row.parked:
             self.closing.fail(run, failure)
-        elif run.row.paused:  # it must run, to clean up
+            return
+        self._take_place(run)  # a cancellation must work on a workflow that is full, too
+        if run.row.paused:  # it must run, to clean up
             run.journal.append(Interrupted(failure=failure))
             self.set_paused(run, False)
         else:
@@ -128,13 +159,14 @@ class Stepper:
     def set_paused(self, run: Run, paused: bool) -> None:
         if run.row.paused == paused:
             return
-        run.row.paused = paused
-        self._state.put(run.key, run.row)
+        run.row.paused, run.in_line = paused, None
+        run.save()
         self._world.event("paused" if paused else "resumed", run.row.request)
         message = PauseRun(capability=run.id[0], call_id=run.id[1], paused=paused)
         self._parts.calls.tell_children(run.id, message)
-        self.rest(run)
-        if run.begun:
+        if run.begun and paused:
+            self.rest(run)
+        elif run.begun:
             self.wake(run, None)
         else:
             self.begin(run)
@@ -145,10 +177,19 @@ class Stepper:
             self.closing.fail(run, Failure(kind="limit", message=why))
             return
         kept_back = run.row.parked is not None or run.row.paused or run.phase == "quarantined"
+        needs_room = (cause or journal.has_undelivered or run.has_redrives) and not kept_back
+        if needs_room and not _counts_for_its_caller(run) and self._lines_up(run, "woken"):
+            if cause and cause is not _TIMER_FIRED:  # the journal has the timer's time already
+                journal.append(cause)
+            return
+        if run.has_redrives and not kept_back:
+            run.has_redrives = False
+            self._parts.calls.send_redriven(run.id)
         if cause and (kept_back or journal.has_undelivered or self._state.suspects_input):
             journal.append(cause)
             cause = None
         if kept_back:
+            self._parts.weigh(run)
             return
         starts = journal[journal.delivered].starts if journal.has_undelivered else None
         if starts is not None and starts >= DELIVERIES_LIMIT:
@@ -157,7 +198,7 @@ class Stepper:
         elif starts is not None and (starts or self._state.suspects_input):
             self._state.clear_timer("wake", run.key)
             self._quarantine.admit(run, partial(self._advance_unless_paused, run))
-            self._parts.load.weigh(run)
+            self._parts.weigh(run)
         else:
             self._advance(run, cause)
 
@@ -192,15 +233,20 @@ class Stepper:
         self._state.set_timer("wake", run.key, when, partial(self.wake, run, _TIMER_FIRED))
         if run.journal.has_undelivered and self._world.is_batch_full and not run.halt:
             self._state.set_timer("resume", run.key, AT_ONCE, partial(self.resume, run))
-        self._parts.load.weigh(run)
+        self._parts.weigh(run)
 
     def park(self, run: Run, why: str) -> None:
+        run.in_line = None
         run.row.parked = clip(why, 2 * MAX_ERROR_BYTES)
-        self._state.put(run.key, run.row)
+        run.save()
         if run.journal.has_undelivered:  # it came back, so it has killed nobody
             entry = run.journal[run.journal.delivered]
             run.journal.write(run.journal.delivered, entry.model_copy(update={"starts": 0}))
         self._state.clear_timer("wake", run.key)
         self._world.event("parked", run.row.request, text=run.row.parked)
         self._parts.warn(run, f"is parked: {run.row.parked}")
-        self._parts.load.weigh(run)
+        self._parts.weigh(run)
+
+
+def _counts_for_its_caller(run: Run) -> bool:
+    return run.row.request.parent is not None and not run.row.idle

@@ -4,8 +4,6 @@ Control is never paused, so they can overtake a request. A signal also waits her
 queued or awaits approval. The row expires only while no such run is open.
 """
 
-from functools import partial
-
 from callmesh.core.outside import control_record
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.limits import MAX_EARLY_SIGNALS
@@ -18,7 +16,7 @@ from callmesh.protocol.messages import (
     Signal,
     secret_fields_in,
 )
-from callmesh.protocol.rows import EarlyRow, row_key
+from callmesh.protocol.rows import EarlyRow, RunRow, row_key
 from callmesh.protocol.values import OverLimit, check_size
 
 
@@ -27,12 +25,9 @@ class Early:
         self._state = state
         self._world = state.world
 
-    def restore(self, key: str, expires_at: float) -> None:
-        self._state.set_timer("expiry", key, expires_at, partial(self._expire, key))
-
     def keep(self, message: Cancel | Signal | PauseRun) -> None:
         key = _key(message)
-        row = self._state.get(key, EarlyRow) or EarlyRow()
+        row = self._get(key) or EarlyRow()
         if isinstance(message, Signal):
             if len(row.signals) >= MAX_EARLY_SIGNALS:
                 raise OverLimit(f"{MAX_EARLY_SIGNALS} signals already wait for this run to start")
@@ -44,20 +39,16 @@ class Early:
             row.cancel = message
         self._put(key, row)
 
-    def hold(self, request: Addressed) -> None:
-        """Its run is open, so what waits for it must wait for as long as the run does."""
-        self._state.expire(_key(request), None)
-
     def release(self, request: Request) -> None:
         """Its run has ended. What it never took is kept for a retry, as the run's own row is."""
-        if row := self._state.get(_key(request), EarlyRow):
+        if row := self._get(_key(request)):
             for signal in row.signals:
                 signal.copied = None  # this was the copy that counted
             self._put(_key(request), row)
 
     def take_cancel(self, request: Request) -> Cancel | None:
         key = _key(request)
-        row = self._state.get(key, EarlyRow)
+        row = self._get(key)
         if row is None or row.cancel is None or not row.cancel.covers(request):
             return None
         if row.cancel.up_to in (None, request.turn):
@@ -68,24 +59,34 @@ class Early:
         return row.cancel
 
     def take_pause(self, request: Request) -> bool:
-        row = self._state.get(_key(request), EarlyRow)
+        row = self._get(_key(request))
         if row is None or not row.paused:
             return False
         self._put(_key(request), row.model_copy(update={"paused": False}))
         return True
 
     def take_signals(self, request: Request) -> list[Signal]:
-        row = self._state.get(_key(request), EarlyRow)
+        row = self._get(_key(request))
+        if row is None:
+            return []
         self._state.delete(_key(request))
-        return row.signals if row else []
+        return row.signals
+
+    def _get(self, key: str) -> EarlyRow | None:
+        return self._state.get(key, EarlyRow) if self._state.table.state.count("early") else None
 
     def _put(self, key: str, row: EarlyRow) -> None:
-        row.expires_at = expires_at = self._world.now + self._world.layout.duplicate_window
+        row.expires_at = self._world.now + self._world.layout.duplicate_window
         self._state.put(key, row)
-        self.restore(key, expires_at)
 
-    def _expire(self, key: str) -> None:
-        signals = self._state.read(key, EarlyRow).signals
+    def expire(self, key: str) -> None:
+        row = self._state.read(key, EarlyRow)
+        run = self._state.get("run/" + key.removeprefix("early/"), RunRow)
+        if run is not None and run.outcome is None:
+            row.expires_at = None  # until `release`
+            self._state.put(key, row)
+            return
+        signals = row.signals
         self._state.delete(key)
         # Another partition's copy may have reached the run.
         lost = [signal for signal in signals if not signal.copied]

@@ -1,16 +1,17 @@
 """Questions for people: a run's own, and the approval of work before it begins.
 
-A question is a row and perhaps a timer, so it can wait for days and holds nothing else.
+A question is only a row, with its deadline in an index, so it can wait for days and holds nothing
+in memory. The first valid answer closes it in the step that wakes its asker, so it has one answer.
 """
 
 import json
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from callmesh.core.calling.budgets import scopes_for, used_up
+from callmesh.core.state.indexes import asked_by
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.core.workflow.commands import Ask, RunId
+from callmesh.core.workflow.commands import Ask
 from callmesh.protocol.json_schema import check_against
 from callmesh.protocol.limits import MAX_VALUE_BYTES
 from callmesh.protocol.messages import Answer, Failure, Request
@@ -28,11 +29,15 @@ class Questions:
         self._state = state
         self._world = state.world
         self._on_closed = on_closed
-        self._open: dict[str, QuestionRow] = {}
-        self._of_asker: dict[RunId, dict[str, None]] = {}
 
     def __len__(self) -> int:
-        return len(self._open)
+        return self._state.table.state.count("questions")
+
+    def is_open(self, question_id: str) -> bool:
+        return self._get_open(question_id) is not None
+
+    def any_open(self, asker: Request) -> bool:
+        return bool(len(self) and self._state.keys_in(asked_by(asker)))
 
     def ask(self, run: RunRow, command: Ask) -> None:
         now = self._world.now
@@ -61,11 +66,9 @@ class Questions:
             return False
         given = json.dumps(request.input, sort_keys=True)
         question_id = digest("approval", request.capability, request.call_id, given)
-        if question_id in self._open:
-            return True
         earlier = self._state.get(_key(question_id), QuestionRow)
-        if earlier and earlier.answer and earlier.answer.value is True:
-            return False
+        if earlier and (earlier.state == "open" or earlier.is_granted):
+            return not earlier.is_granted
         row = QuestionRow(
             id=question_id,
             asker=_without_input(request),
@@ -80,16 +83,11 @@ class Questions:
         self._put(row)
         return True
 
-    def restore(self, row: QuestionRow) -> None:
-        self._open[row.id] = row
-        self._of_asker.setdefault(_asker(row.asker), {})[row.id] = None
-        self._state.set_timer("question", row.id, row.deadline, partial(self._expire, row))
-
     def answer(
         self, answer: Answer, type_of: Callable[[QuestionRow], ValueType[Any] | None]
     ) -> None:
         """Raises `BadValue`, which says why the answer is refused."""
-        row = self._open.get(answer.question_id)
+        row = self._get_open(answer.question_id)
         if row is None:
             closed = self._state.get(_key(answer.question_id), QuestionRow)
             if not (closed and closed.answer and closed.answer.call_id == answer.call_id):
@@ -113,31 +111,31 @@ class Questions:
         return (row and row.secret_fields) or []
 
     def withdraw(self, question_id: str) -> None:
-        if row := self._open.get(question_id):
+        if row := self._get_open(question_id):
             row.state = "withdrawn"
             self._close(row)
 
     def withdraw_all(self, asker: Request) -> None:
-        for question_id in list(self._of_asker.get(_asker(asker), ())):
-            self.withdraw(question_id)
+        for key in self._state.keys_in(asked_by(asker)) if len(self) else ():
+            self.withdraw(self._state.read(key, QuestionRow).id)
+
+    def _get_open(self, question_id: str) -> QuestionRow | None:
+        row = self._state.get(_key(question_id), QuestionRow) if len(self) else None
+        return row if row and row.state == "open" else None
 
     def _put(self, row: QuestionRow) -> None:
         self._state.put(_key(row.id), row)
-        self.restore(row)
         data = {"question": row.id, "queue": row.queue}
         self._world.event("asked", _as_call(row), text=row.text, data=data)
 
-    def _expire(self, row: QuestionRow) -> None:
+    def expire(self, key: str) -> None:
+        row = self._state.read(key, QuestionRow)
         row.state = "expired"
         self._close(row)
         self._on_closed(row)
 
     def _close(self, row: QuestionRow) -> None:
-        asker, now = _asker(row.asker), self._world.now
-        del self._open[row.id], self._of_asker[asker][row.id]
-        if not self._of_asker[asker]:
-            del self._of_asker[asker]
-        self._state.clear_timer("question", row.id)
+        now = self._world.now
         row.closed_at, row.expires_at = now, now + self._world.layout.duplicate_window
         if len(row.encode()) > MAX_VALUE_BYTES:
             row.context = None  # to make room for the answer
@@ -198,10 +196,6 @@ def _as_call(row: QuestionRow) -> Request:
 
 def _without_input(request: Request) -> Request:
     return request.model_copy(update={"input": None})
-
-
-def _asker(request: Request) -> RunId:
-    return request.capability, request.call_id
 
 
 def _key(question_id: str) -> str:

@@ -8,6 +8,7 @@ Without that, every redelivery and every caller's retry would be new work.
 from dataclasses import dataclass
 
 from callmesh.core.serving.early import Early
+from callmesh.core.serving.ownership import Ownership
 from callmesh.core.state.observations import Ended
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.traces import span_of_work
@@ -24,7 +25,7 @@ from callmesh.protocol.messages import (
     Request,
 )
 from callmesh.protocol.records import Record
-from callmesh.protocol.rows import RunRow, WorkRow
+from callmesh.protocol.rows import JobRow, RunRow, WorkRow
 from callmesh.protocol.values import preview
 
 # Someone chose these endings, so nobody needs to look into them.
@@ -44,22 +45,15 @@ class RequestLog:
     def __init__(self, state: PartitionState) -> None:
         self._state = state
         self._world = state.world
-        self._last_order = 0
         self.early = Early(state)
-
-    def next_order(self) -> int:
-        self._last_order += 1
-        return self._last_order
-
-    def restore(self, row: WorkRow) -> None:
-        self._last_order = max(self._last_order, row.order)
+        self.ownership = Ownership(state)
 
     def announce(self, request: Request, *, eager: bool = False) -> None:
         """A run reports the calls that it makes. Nobody else would report a tree's first call."""
         if request.parent is None:
             self._world.event("called", request, eager=eager, input=preview(request.shown_input))
 
-    def repeat(self, key: str, row: WorkRow, arrival: Arrival) -> bool:
+    def repeat(self, key: str, row: RunRow | JobRow, arrival: Arrival) -> bool:
         """Handles a request that is known already. True if it is a new try at failed work."""
         request, address = arrival.request, arrival.address
         later = request.turn > row.request.turn
@@ -109,7 +103,7 @@ class RequestLog:
         row.idle = False
         return outcome
 
-    def report_idle(self, key: str, row: WorkRow, idle: bool) -> None:
+    def report_idle(self, key: str, row: RunRow | JobRow, idle: bool) -> None:
         """Tells a calling run, which then need not count this call as work under way."""
         if row.idle == idle or row.request.parent is None:
             return

@@ -9,7 +9,7 @@ loop. It sets a timer for `AT_ONCE` on each piece, and the pieces are then steps
 from itertools import chain
 
 from callmesh.core.state.effects import Effects
-from callmesh.core.state.table import PartitionedRows
+from callmesh.core.state.table import Table
 
 MAX_BATCH_STEPS = 5000
 MAX_BATCH_BYTES = 8_000_000
@@ -21,7 +21,7 @@ AT_ONCE = 0.0
 class BatchSize:
     """The steps taken since the last cut, and the bytes of the rows and records that they wrote."""
 
-    def __init__(self, rows: PartitionedRows, max_bytes: int = MAX_BATCH_BYTES) -> None:
+    def __init__(self, rows: Table, max_bytes: int = MAX_BATCH_BYTES) -> None:
         self.steps = 0
         self._rows = rows
         self._max_bytes = max_bytes

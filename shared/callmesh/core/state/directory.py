@@ -20,8 +20,12 @@ class Directory:
         self.registrations: dict[str, Registration] = {}
         self.paused: set[str] = set()
         self.heartbeats: dict[str, float] = {}
+        self.answering: dict[str, bool] = {}  # whether each service's workers answer queries
         self.silent: set[str] = set()
         self.silent_before = 0  # an offset of the registry: see `pulse.py`
+        # Workflows that a worker of the own service has too much of: as just heard, and lately.
+        self.told_overflowing: set[str] = set()
+        self.overflowing: set[str] = set()
         self._own_service = own_service
         self._last_heard: dict[str, Record] = {}
         self._unserved: set[str] = set()
@@ -51,6 +55,9 @@ class Directory:
                 self._hear(entry.service, record)
             case Heartbeat():
                 self.heartbeats[entry.service] = entry.at
+                self.answering[entry.service] = bool(entry.has_history)
+                if entry.service == self._own_service:
+                    self.told_overflowing.update(entry.overflowing or ())
                 if entry.silent_before <= record.offset:  # or it is about an earlier registry
                     self.silent_before = max(self.silent_before, entry.silent_before)
                 return self._hear(entry.service, record)

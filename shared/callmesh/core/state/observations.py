@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from callmesh.core.state.traces import Span
-from callmesh.protocol.messages import Outcome, Request
+from callmesh.protocol.lifecycles import CallState
+from callmesh.protocol.messages import Outcome, Request, RunState
+from callmesh.protocol.reports import Full
 
 Countable = Literal[
     "retries", "waits", "timeouts", "dead_letters", "late_replies", "repeated_requests"
 ]
-RunState = Literal["running", "waiting", "held", "paused", "parked"]
 
 
 class Counted(NamedTuple):
@@ -60,8 +61,14 @@ class Census:
 
     runs: Counter[tuple[str, RunState]] = field(default_factory=Counter)
     jobs: Counter[str] = field(default_factory=Counter)
+    outside_calls: Counter[str] = field(default_factory=Counter)  # to agents, by status
     oldest_wait: dict[str, float] = field(default_factory=dict)
     open_breakers: list[str] = field(default_factory=list)
+    # Calls, by the calling workflow, the callee and their state.
+    calls: Counter[tuple[str, str, CallState]] = field(default_factory=Counter)
+    queued: Counter[str] = field(default_factory=Counter)  # on disk
+    full: list[Full] = field(default_factory=list)
+    reading_history: int = 0  # partitions
     questions: int = 0
     partitions: int = 0
 

@@ -1,13 +1,12 @@
-"""One partition's share of the table and the timers."""
+"""One partition's rows and timers, as the rest of the core uses them."""
 
 import itertools
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 from callmesh.core.state.world import World
 from callmesh.protocol.base import Versioned
-from callmesh.protocol.rows import Expiring, UnreadableRow, decode_row, entry_key
+from callmesh.protocol.rows import Row, UnreadableRow, decode_row, entry_key
 
 R = TypeVar("R", bound=Versioned)
 
@@ -19,6 +18,7 @@ class PartitionState:
     def __init__(self, world: World, partition: int) -> None:
         self.world = world
         self.partition = partition
+        self.table = world.table.partitions[partition]
         self.after_crash = False
         self._suspect_until: dict[str, float] = {}
 
@@ -30,35 +30,27 @@ class PartitionState:
         now = self.world.now
         return now < self._suspect_until.setdefault(self.world.cause, now + _SUSPECT_SECONDS)
 
-    def has(self, key: str) -> bool:
-        return (self.partition, key) in self.world.table
-
-    def size(self, key: str) -> int:
-        return len(self.world.table[self.partition, key])
-
     def get(self, key: str, row_type: type[R]) -> R | None:
-        return self.read(key, row_type) if self.has(key) else None
+        value = self.table.get(key)
+        return None if value is None else decode_as(key, value, row_type)
 
     def read(self, key: str, row_type: type[R]) -> R:
-        row = decode_row(key, self.world.table[self.partition, key])
-        if not isinstance(row, row_type):
-            raise UnreadableRow(f"row {key} is not a {row_type.__name__}")
-        return row
+        return decode_as(key, self.table.get(key) or b"", row_type)
 
-    def put(self, key: str, row: Versioned) -> int:
+    def put(self, key: str, row: Row) -> int:
         """Returns the row's size."""
-        self.world.table[self.partition, key] = value = row.encode()
-        if isinstance(row, Expiring):
-            self.expire(key, row.expires_at)
-        return len(value)
+        return self.table.put(key, row)
 
     def delete(self, key: str) -> None:
-        if self.has(key):
-            del self.world.table[self.partition, key]
-            self.clear_timer("expiry", key)
+        self.table.delete(key)
 
-    def expire(self, key: str, when: float | None) -> None:
-        self.set_timer("expiry", key, when, partial(self._forget, key))
+    def keys_in(self, index: str) -> list[str]:
+        return [entry.key for entry in self.table.state.scan(index)]
+
+    def delete_entries(self, run_key: str, first: int) -> None:
+        for key in entry_keys(run_key, first):
+            if not self.table.delete(key):
+                return
 
     def set_timer(
         self, kind: str, name: Hashable, when: float | None, fire: Callable[[], None]
@@ -68,14 +60,26 @@ class PartitionState:
     def clear_timer(self, kind: str, name: Hashable) -> None:
         self.world.timers.clear((self.partition, kind, name))
 
-    def _forget(self, key: str) -> None:
-        self.delete(key)
-        if key.startswith("run/"):
-            self.delete_entries(key, 0)
+    def timer(self, kind: str, name: Hashable) -> float | None:
+        return self.world.timers.when((self.partition, kind, name))
 
-    def delete_entries(self, run_key: str, first: int) -> None:
-        for number in itertools.count(first):
-            key = entry_key(run_key, number)
-            if not self.has(key):
-                return
-            del self.world.table[self.partition, key]
+    def set_chore(self, name: str, when: float, fire: Callable[[], None]) -> None:
+        """One that is already set for earlier stays. None goes ahead of those that are due."""
+        chores, chore, when = (
+            self.world.chores,
+            (self.partition, name, None),
+            max(when, self.world.now),
+        )
+        if (earlier := chores.when(chore)) is None or when < earlier:
+            chores.set(chore, when, fire)
+
+
+def entry_keys(run_key: str, first: int = 0) -> Iterator[str]:
+    return (entry_key(run_key, number) for number in itertools.count(first))
+
+
+def decode_as(key: str, value: bytes, row_type: type[R]) -> R:
+    row = decode_row(key, value)
+    if not isinstance(row, row_type):
+        raise UnreadableRow(f"row {key} is not a {row_type.__name__}")
+    return row

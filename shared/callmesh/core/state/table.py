@@ -1,58 +1,253 @@
-"""A service's table in memory: one mapping per partition, which remembers what changed."""
+"""A service's table: each partition's rows in the local store, and what has changed since a cut.
 
-from collections.abc import Iterator, MutableMapping
+A row is in one of two changelogs. `state` has all that open work needs, and `history` the rest, so
+a new owner can serve once it has read `state`. While it reads `history`, that part of the store
+holds rows that a later record will replace or delete, so reads see none of it. The owner's own
+writes there are newer than anything that it has yet to read, so it skips the records of those keys.
+"""
 
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from callmesh.core.state.checkpoint import Checkpoint, LogFacts
+from callmesh.core.state.indexed_rows import IndexedRows
+from callmesh.core.state.indexes import changelog_of, entries_of
+from callmesh.core.state.store import Store, WriteBuffer, Writes
+from callmesh.protocol.names import Changelog
 from callmesh.protocol.records import Record
+from callmesh.protocol.rows import Expiring, Row, UnreadableRow, decode_row
+from callmesh.settings import MAX_PARTITIONS
 
 _RECORD_BYTES = Record("", None, None, None).size
 
-RowId = tuple[int, str]
-Changes = dict[RowId, bytes | None]
-Table = MutableMapping[RowId, bytes]
+Part = tuple[Changelog, int]  # one partition of one changelog
+Changes = dict[tuple[Changelog, int, str], bytes | None]
 
 
-class PartitionedRows(Table):
-    def __init__(self) -> None:
-        self.partitions: dict[int, dict[str, bytes]] = {}
+@dataclass(slots=True)
+class StoreBatch:
+    """What a transaction adds to the store once it has committed."""
+
+    writes: Writes = field(default_factory=dict)
+    checkpoints: dict[Part, Checkpoint] = field(default_factory=dict)
+    # The transaction's own offsets count only for these. The others have older records to read.
+    current: set[Part] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class _Reading:
+    end: int
+    began_at: float
+    written: set[str] = field(default_factory=set)  # the keys that the owner has written meanwhile
+
+
+class Table:
+    """Without `has_history`, the service is in format 1, and every row is in `state`."""
+
+    def __init__(self, store: Store, *, has_history: bool) -> None:
+        self.has_history = has_history
+        self.partitions: dict[int, PartitionTable] = {}
         self.changes: Changes = {}
-        self.changed_bytes = 0  # as records of the changelog
+        self.changed_bytes = 0  # as records of the changelogs
+        self.buffer = WriteBuffer(store)
+        self.touched: set[int] = set()
+        self._created: set[tuple[Changelog, int, str]] = set()
 
-    def __getitem__(self, row: RowId) -> bytes:
-        return self.partitions[row[0]][row[1]]
+    def open(self, number: int) -> "PartitionTable":
+        if number not in self.partitions:
+            self.partitions[number] = PartitionTable(self, number)
+        return self.partitions[number]
 
-    def __contains__(self, row: object) -> bool:
-        return isinstance(row, tuple) and row[1] in self.partitions.get(row[0], ())
+    def forget_unowned(self, current_before: float) -> None:
+        """Deletes the copies of partitions that moved away long ago. Only between transactions."""
+        number = 0
+        while key := next(self.buffer.store.keys(f"{number:03}", f"{MAX_PARTITIONS - 1}~"), None):
+            number = int(key[:3])
+            if number not in self.partitions:
+                copy = PartitionTable(self, number)
+                if not copy.state.checkpoint or copy.state.checkpoint.current_at < current_before:
+                    copy.history.clear()
+                    copy.state.clear()
+            if (number := number + 1) == MAX_PARTITIONS:
+                return
 
-    def __setitem__(self, row: RowId, value: bytes) -> None:
-        self.partitions[row[0]][row[1]] = value
-        self._note(row, value)
-
-    def __delitem__(self, row: RowId) -> None:
-        del self.partitions[row[0]][row[1]]
-        self._note(row, None)
-
-    def __iter__(self) -> Iterator[RowId]:
-        return ((partition, key) for partition, rows in self.partitions.items() for key in rows)
-
-    def __len__(self) -> int:
-        return sum(map(len, self.partitions.values()))
-
-    def _note(self, row: RowId, value: bytes | None) -> None:
+    def note(self, part: Part, key: str, value: bytes | None, *, existed: bool) -> None:
+        row = *part, key
+        self.touched.add(part[1])
         if row in self.changes:
             self.changed_bytes -= len(self.changes[row] or b"")
         else:
-            self.changed_bytes += _RECORD_BYTES + len(row[1])
+            self.changed_bytes += _RECORD_BYTES + len(key)
+            if not existed and part[0] == "state":
+                self._created.add(row)
         self.changed_bytes += len(value or b"")
         self.changes[row] = value
 
-    def take_changes(self) -> Changes:
-        """The last value of each row written since the previous call; None if it was deleted."""
-        changes, self.changes, self.changed_bytes = self.changes, {}, 0
-        return changes
+    def cut(self, now: float) -> tuple[Changes, StoreBatch]:
+        """The last value of each row written since the previous cut; None if it was deleted."""
+        changes, batch = self.changes, StoreBatch(self.buffer.cut())
+        for row in self._created:
+            if changes[row] is None:  # Kafka has never had it
+                del changes[row]
+        # Only a fenced commit proves that nobody else has written to a partition.
+        fenced = {number for _, number, _ in changes}
+        for number in self.touched:
+            self.partitions[number].add_checkpoints(batch, now if number in fenced else None)
+        self.changes, self.changed_bytes, self._created, self.touched = {}, 0, set(), set()
+        return changes, batch
+
+    def flush(self, batch: StoreBatch, written_up_to: Mapping[Part, int]) -> None:
+        """`written_up_to` has the offsets just past the transaction's rows, where known."""
+        for part, checkpoint in batch.checkpoints.items():
+            partition = self.partitions[part[1]]
+            partition.note_written(part[0], written_up_to.get(part, 0))
+            if part in batch.current:
+                checkpoint.offset = partition.offsets[part[0]]
+            rows = partition.rows(part[0])
+            batch.writes[rows.checkpoint_key] = checkpoint.model_dump_json().encode()
+        if batch.writes:
+            self.buffer.flush(batch.writes)
+
+
+class PartitionTable:
+    def __init__(self, table: Table, number: int) -> None:
+        self.number = number
+        self.state = IndexedRows(table.buffer, f"{number:03}s")
+        self.history = IndexedRows(table.buffer, f"{number:03}h")
+        self.floor = 0
+        # Past the last record of each changelog that is known to be ours, or to have been read.
+        self.offsets: dict[Changelog, int] = {"state": 0, "history": 0}
+        self._table = table
+        self._reading: dict[Changelog, _Reading] = {}
+
+    def rows(self, changelog: Changelog) -> IndexedRows:
+        return self.state if changelog == "state" else self.history
+
+    def is_reading(self, changelog: Changelog) -> bool:
+        return changelog in self._reading
+
+    def items(self, changelog: Changelog, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+        rows = self.rows(changelog)
+        return ((key, rows.get(key) or b"") for key in rows.keys(prefix=prefix))
+
+    # Reading a changelog.
+
+    def begin_reading(self, changelog: Changelog, log: LogFacts, now: float) -> str | None:
+        """Then read from `position`. Returns why the stored copy was thrown away, if it was."""
+        rows = self.rows(changelog)
+        doubt = rows.checkpoint.doubt(log, now) if rows.checkpoint else None
+        if doubt or rows.checkpoint is None:
+            rows.clear()
+            rows.checkpoint = Checkpoint(topic_id=log.topic_id, offset=log.start, current_at=now)
+        self._reading[changelog], self.offsets[changelog] = _Reading(log.end, now), 0
+        if changelog == "state":
+            self.floor = log.start
+        return doubt
+
+    def position(self, changelog: Changelog) -> int:
+        return self._checkpoint(changelog).offset
+
+    def read(self, changelog: Changelog, records: Iterable[Record], reached: int) -> None:
+        """Applies the next records. `reached` is the offset that the reader has come to."""
+        rows, reading = self.rows(changelog), self._reading[changelog]
+        latest = {(record.key or b"").decode(errors="replace"): record.value for record in records}
+        for key, value in latest.items():
+            if key not in reading.written:
+                rows.replace(key, value, () if value is None else _entries(key, value, changelog))
+        checkpoint = self._checkpoint(changelog)
+        checkpoint.offset = max(checkpoint.offset, reached)
+        self._table.touched.add(self.number)
+        if checkpoint.offset >= reading.end:
+            del self._reading[changelog]
+            checkpoint.current_at = reading.began_at
+            self.note_written(changelog, checkpoint.offset)
+            if unreadable := rows.first("unreadable"):
+                decode_row(unreadable.key, rows.get(unreadable.key) or b"")
+
+    def note_written(self, changelog: Changelog, up_to: int) -> None:
+        self.offsets[changelog] = max(self.offsets[changelog], up_to)
+        if not self.is_reading(changelog):
+            self._checkpoint(changelog).offset = self.offsets[changelog]
+
+    def add_checkpoints(self, batch: StoreBatch, now: float | None) -> None:
+        for changelog in ("state", "history") if self._table.has_history else ("state",):
+            checkpoint, rows = self._checkpoint(changelog), self.rows(changelog)
+            if not self.is_reading(changelog):
+                checkpoint.current_at = now or checkpoint.current_at
+                batch.current.add((changelog, self.number))
+            copy = checkpoint.model_copy(update={"tallies": dict(rows.tallies)})
+            batch.checkpoints[changelog, self.number] = copy
+
+    def _checkpoint(self, changelog: Changelog) -> Checkpoint:
+        checkpoint = self.rows(changelog).checkpoint
+        if checkpoint is None:
+            raise RuntimeError(f"the {changelog} of partition {self.number} was never read")
+        return checkpoint
+
+    # Rows.
+
+    def get(self, key: str) -> bytes | None:
+        value = self.state.get(key)
+        return self.history.get(key) if value is None and self._knows_history_of(key) else value
+
+    def put(self, key: str, row: Row) -> int:
+        """Returns the row's size."""
+        changelog: Changelog = changelog_of(row) if self._table.has_history else "state"
+        value = row.encode()
+        existed = self._write(changelog, key, value, entries_of(row, changelog))
+        if changelog == "history":
+            self.delete_from("state", key)
+        elif not existed and isinstance(row, Expiring):
+            self.delete_from("history", key)
+        return len(value)
+
+    def delete(self, key: str) -> bool:
+        return self.delete_from("state", key) or self.delete_from("history", key)
+
+    def delete_from(self, changelog: Changelog, key: str) -> bool:
+        if changelog == "history" and not self._knows_history_of(key):
+            return False
+        return self._write(changelog, key, None, [])
+
+    def move_entry(self, key: str, to: Changelog) -> None:
+        """For a journal's entry, which does not say itself whether its run is open."""
+        other: Changelog = "history" if to == "state" else "state"
+        if self._table.has_history and (value := self.rows(other).get(key)) is not None:
+            self._write(to, key, value, [])
+            self._write(other, key, None, [])
+
+    def rewrite(self, key: str) -> None:
+        """Gives a row of `state` a new record, in the changelog where it belongs."""
+        value = self.state.get(key) or b""
+        if self.state.count("misplaced") and changelog_of(row := decode_row(key, value)) != "state":
+            self.put(key, row)
+        else:
+            self._table.note(("state", self.number), key, value, existed=True)
+
+    def _knows_history_of(self, key: str) -> bool:
+        reading = self._reading.get("history")
+        return self._table.has_history and (reading is None or key in reading.written)
+
+    def _write(
+        self, changelog: Changelog, key: str, value: bytes | None, entries: list[str]
+    ) -> bool:
+        existed = self.rows(changelog).replace(key, value, entries)
+        if existed or value is not None:
+            self._table.note((changelog, self.number), key, value, existed=existed)
+            if changelog in self._reading:
+                self._reading[changelog].written.add(key)
+        return existed
+
+
+def _entries(key: str, value: bytes, changelog: Changelog) -> list[str]:
+    try:
+        return entries_of(decode_row(key, value), changelog)
+    except UnreadableRow:  # a later record may yet replace it
+        return ["unreadable -"]
 
 
 def apply_change(rows: dict[str, bytes], key: bytes | None, value: bytes | None) -> None:
-    """Applies one record of a changelog."""
+    """Applies one record of a changelog to a plain mapping."""
     name = (key or b"").decode(errors="replace")
     if value is None:
         rows.pop(name, None)

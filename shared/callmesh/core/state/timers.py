@@ -16,11 +16,11 @@ _SLACK = 1024
 
 class Timers:
     def __init__(self) -> None:
-        self._set: dict[TimerId, tuple[float, int, Callable[[], None]]] = {}
+        self._set: dict[TimerId, tuple[float, int, Callable[[], object]]] = {}
         self._heap: list[tuple[float, int, TimerId]] = []
         self._numbers = itertools.count()
 
-    def set(self, timer: TimerId, when: float | None, fire: Callable[[], None]) -> None:
+    def set(self, timer: TimerId, when: float | None, fire: Callable[[], object]) -> None:
         """Sets or moves a timer. No time clears it."""
         if when is None:
             self.clear(timer)
@@ -34,6 +34,9 @@ class Timers:
 
     def clear(self, timer: TimerId) -> None:
         self._set.pop(timer, None)
+
+    def when(self, timer: TimerId) -> float | None:
+        return self._set[timer][0] if timer in self._set else None
 
     def drop(self, partition: int) -> None:
         self._set = {timer: item for timer, item in self._set.items() if timer[0] != partition}

@@ -35,7 +35,13 @@ class Layout:
     max_letter_bytes: int = MAX_LETTER_BYTES
     duplicate_window: float = DEFAULT_WINDOW
     outside_reply_topics: tuple[str, ...] = ()
-    max_runs_in_memory: int = 10_000
+    max_runs_in_memory: int = 10_000  # that only wait, and whose code is kept
+    # Of one capability's work that waits on a worker's disk: see `node/backpressure.py`.
+    overflow_at: int = 50_000
+    max_queued: int = 1_000_000
+    agent_queue: int = 256  # in memory, for each agent; more if it runs more at once
+    max_deferred: int = 10_000
+    sweep_after: int = 5000  # records of a state topic, at the least
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
 
     def may_reply_to(self, topic: str) -> bool:
@@ -54,6 +60,8 @@ class World:
         self.table = table
         self.directory = directory
         self.timers = Timers()
+        # For what is on disk. A million can be due at once, so they take turns with new work.
+        self.chores = Timers()
         self.effects = Effects()
         self.now = 0.0
         self.cause = ""  # where the input being handled came from: a topic, timers or a restore
@@ -65,7 +73,7 @@ class World:
     def is_batch_full(self) -> bool:
         return self._size.is_full(self.effects)
 
-    def pace(self, timer: TimerId, action: Callable[[], None]) -> None:
+    def pace(self, timer: TimerId, action: Callable[[], object]) -> None:
         """Runs `action` now, or first thing in the next batch if this one is full."""
         if self.is_batch_full:
             self.timers.set(timer, AT_ONCE, action)

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.limits import MAX_JOURNAL_BYTES, MAX_JOURNAL_ENTRIES
+from callmesh.protocol.names import Changelog
 from callmesh.protocol.rows import Cause, EntryRow, Interrupted, entry_key
+
+_MAX_MOVED_BYTES = 1_000_000
 
 
 class Journal:
     """Entries up to `delivered` have reached the workflow. The rest wait, as while it is parked."""
 
-    __slots__ = ("_bytes", "_last_at", "_run_key", "_state", "delivered", "length", "wake_at")
+    __slots__ = ("_last_at", "_run_key", "_state", "delivered", "length", "size", "wake_at")
 
     def __init__(self, state: PartitionState, run_key: str) -> None:
         self._state = state
@@ -22,11 +25,11 @@ class Journal:
         self._scan()
 
     def _scan(self) -> None:
-        self.length = self._bytes = 0
+        self.length = self.size = 0
         self._last_at = 0.0
         self.wake_at: float | None = None
-        while self._state.has(key := entry_key(self._run_key, self.length)):
-            self._bytes += self._state.size(key)
+        while value := self._state.table.get(entry_key(self._run_key, self.length)):
+            self.size += len(value)
             self.length += 1
         self.delivered = self.length
         while self.delivered:
@@ -53,7 +56,7 @@ class Journal:
     def over_limit(self) -> str | None:
         for what, count, limit in (
             ("entries", self.length, MAX_JOURNAL_ENTRIES),
-            ("bytes", self._bytes, MAX_JOURNAL_BYTES),
+            ("bytes", self.size, MAX_JOURNAL_BYTES),
         ):
             if count >= limit:
                 return f"the run's journal has {count:,} {what}; the limit is {limit:,}"
@@ -68,12 +71,17 @@ class Journal:
         size = self._state.put(entry_key(self._run_key, number), entry)
         if number == self.length:
             self.length += 1
-            self._bytes += size
+            self.size += size
         if entry.reaction is not None:
             self.delivered, self.wake_at = number + 1, entry.reaction.wake_at
 
     def append(self, cause: Cause) -> None:
         self.write(self.length, self.next_entry(cause))
+
+    def move_to(self, changelog: Changelog) -> None:
+        """A big one stays with the open work, because a move is one step."""
+        for number in range(self.length if self.size <= _MAX_MOVED_BYTES else 0):
+            self._state.table.move_entry(entry_key(self._run_key, number), changelog)
 
     def truncate(self, length: int) -> None:
         self._state.delete_entries(self._run_key, length)

@@ -1,0 +1,49 @@
+"""Finds the partition that work belongs on, before and after a resize."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from callmesh.core.state.partition_state import decode_as
+from callmesh.core.state.table import Table
+from callmesh.protocol.messages import Request
+from callmesh.protocol.names import partition_of
+from callmesh.protocol.rows import MovedRow, RunRow, row_key
+
+
+@dataclass(frozen=True)
+class Homes:
+    table: Table
+    before: int
+    after: int
+    keyed: Container[str]  # workflows
+
+    def old(self, name: str) -> int:
+        return partition_of(name, self.before)
+
+    def new(self, name: str) -> int:
+        return partition_of(name, self.after)
+
+    def copies_of(self, key: str, near: int = 0) -> Iterator[tuple[int, bytes]]:
+        """The row in each partition that has it, `near` first."""
+        for number in sorted(self.table.partitions, key=lambda number: number != near):
+            if (value := self.table.partitions[number].get(key)) is not None:
+                yield number, value
+
+    def name_of(self, capability: str, call_id: str, near: int) -> str | None:
+        """What decides the partition of that work: its key, or its id. None if it is not known."""
+        for kind in "run", "moved":
+            key = row_key(kind, capability, call_id)
+            for _, value in self.copies_of(key, near):
+                if kind == "moved":
+                    return decode_as(key, value, MovedRow).key
+                return name_in(decode_as(key, value, RunRow).request)
+        return None if capability in self.keyed else call_id
+
+
+def name_in(request: Request) -> str:
+    return request.call_id if request.key is None else request.key
+
+
+def parts_of(key: str) -> list[str]:
+    return [unquote(part) for part in key.split("/")]

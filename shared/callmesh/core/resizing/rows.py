@@ -1,0 +1,159 @@
+"""Moves each row to the partition of the work that it belongs to.
+
+A run's own row goes last, because its journal and its calls find their way by it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from callmesh.core.resizing.homes import Homes, name_in, parts_of
+from callmesh.core.state.partition_state import decode_as, entry_keys
+from callmesh.core.workflow.commands import run_of
+from callmesh.errors import SetupError
+from callmesh.protocol.names import Changelog
+from callmesh.protocol.rows import (
+    CallRow,
+    EarlyRow,
+    ForwardRow,
+    QuestionRow,
+    RunRow,
+    SourceRow,
+    row_key,
+)
+
+_CHANGELOGS: tuple[Changelog, ...] = "state", "history"
+
+
+class Change(NamedTuple):
+    changelog: Changelog
+    partition: int
+    key: str
+    value: bytes | None
+
+    def moved_to(self, partition: int) -> list["Change"]:
+        if partition == self.partition:
+            return []
+        return [self._replace(partition=partition), self._replace(value=None)]
+
+
+def check_open_runs(homes: Homes) -> None:
+    """Raises if two open runs would need the same row."""
+    for row in _rows(homes, ("state",), "run/"):
+        _has_better_twin(homes, row)
+
+
+def row_moves(homes: Homes, forward_until: float) -> Iterator[list[Change]]:
+    """Each list must be written whole, and in this order."""
+    dropped: set[tuple[int, str]] = set()
+    for row in _rows(homes, _CHANGELOGS, "run/"):
+        if _has_better_twin(homes, row):
+            for gone in *_journal_of(homes, row), row:
+                dropped.add((gone.partition, gone.key))
+                yield [gone._replace(value=None)]
+    for row in _rows(homes, _CHANGELOGS):
+        if (row.partition, row.key) not in dropped and (move := _part(homes, row, forward_until)):
+            yield move
+    for row in _rows(homes, _CHANGELOGS, "run/"):
+        home = homes.new(name_in(decode_as(row.key, row.value or b"", RunRow).request))
+        if (row.partition, row.key) not in dropped and (move := row.moved_to(home)):
+            yield move
+
+
+def source_marks(homes: Homes) -> Iterator[list[Change]]:
+    """For when no request is unread: every record up to the highest mark has been taken in."""
+    highest: dict[str, int] = {}
+    for row in _rows(homes, ("state",), "source/"):
+        offset = decode_as(row.key, row.value or b"", SourceRow).offset
+        highest[row.key] = max(highest.get(row.key, 0), offset)
+    for key, offset in highest.items():
+        value = SourceRow(offset=offset).encode()
+        yield [Change("state", number, key, value) for number in range(homes.after)]
+
+
+def _rows(homes: Homes, changelogs: tuple[Changelog, ...], prefix: str = "") -> Iterator[Change]:
+    for number, partition in homes.table.partitions.items():
+        for changelog in changelogs:
+            for key, value in partition.items(changelog, prefix):
+                yield Change(changelog, number, key, value)
+
+
+def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
+    kind, *names = parts_of(row.key)
+    value = row.value or b""
+    match kind, names:
+        case ("job", [_, name]) | ("memory", [_, name]) | ("moved", [name, _]):
+            return row.moved_to(homes.new(name))
+        case ("entry" | "account", [workflow, run_id, _]):
+            return row.moved_to(homes.new(homes.name_of(workflow, run_id, row.partition) or run_id))
+        case "early", [capability, call_id]:
+            return _early(homes, row, homes.name_of(capability, call_id, row.partition))
+        case "call", [call_id]:
+            call = decode_as(row.key, value, CallRow)
+            home = homes.new(homes.name_of(*run_of(call), row.partition) or "")
+            # The attempt that is out will be answered here, however long that takes.
+            until = None if call.state == "sent" else forward_until
+            forward = ForwardRow(partition=home, turn=call.request.turn, expires_at=until)
+            return _moved_with_forward(row, call_id, forward)
+        case "question", [question_id]:
+            question = decode_as(row.key, value, QuestionRow)
+            forward = ForwardRow(
+                partition=homes.new(name_in(question.asker)), expires_at=forward_until
+            )
+            if question.state != "open":
+                return row.moved_to(forward.partition)
+            return _moved_with_forward(row, question_id, forward)
+    return []
+
+
+def _moved_with_forward(row: Change, name: str, forward: ForwardRow) -> list[Change]:
+    if forward.partition == row.partition:
+        return []
+    left = Change("state", row.partition, row_key("forward", name), forward.encode())
+    # One that an earlier resize left at the new home would close a circle.
+    earlier = left._replace(partition=forward.partition, value=None)
+    return [*row.moved_to(forward.partition), left, earlier]
+
+
+def _early(homes: Homes, row: Change, name: str | None) -> list[Change]:
+    if name is not None:
+        return row.moved_to(homes.new(name)) if row.partition == homes.old(name) else []
+    # With its key unknown, every partition was sent a copy. The new ones get the first one's.
+    early = decode_as(row.key, row.value or b"", EarlyRow)
+    for signal in early.signals:
+        signal.copied = True
+    added = range(homes.before, homes.after) if row.partition == 0 else ()
+    return [row._replace(partition=number, value=early.encode()) for number in added]
+
+
+def _has_better_twin(homes: Homes, row: Change) -> bool:
+    """Runs of one id and different keys can be on different partitions, and now come together."""
+    run = decode_as(row.key, row.value or b"", RunRow)
+    if run.request.key is None:
+        return False
+    for number, value in homes.copies_of(row.key):
+        twin = run if number == row.partition else decode_as(row.key, value, RunRow)
+        if twin is run or homes.new(name_in(twin.request)) != homes.new(run.request.key):
+            continue
+        if run.outcome is None and twin.outcome is None:
+            raise SetupError(
+                f"two open runs of {run.request.capability} have the id {run.request.call_id}, and "
+                "would share a partition: let one end, or choose another number"
+            )
+        if (twin.outcome is None, twin.accepted_at, number) > (
+            run.outcome is None,
+            run.accepted_at,
+            row.partition,
+        ):
+            return True
+    return False
+
+
+def _journal_of(homes: Homes, run: Change) -> list[Change]:
+    """Last first, so that what is left of it is always found again."""
+    partition, entries = homes.table.partitions[run.partition], []
+    for key in entry_keys(run.key):
+        found = [c for c in _CHANGELOGS if partition.rows(c).get(key) is not None]
+        if not found:
+            break
+        entries.append(Change(found[0], run.partition, key, None))
+    return entries[::-1]

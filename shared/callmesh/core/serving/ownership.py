@@ -1,0 +1,52 @@
+"""A partition's `owner` row: how its last owner left it, and the numbering of its work.
+
+Work is numbered in the order of acceptance, which is the order within a key. A new owner does not
+read dormant work, so it cannot see the highest number. The row therefore sets numbers aside before
+they are used. If one were used twice, a new run could overtake those that wait on its key.
+"""
+
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.errors import SetupError
+from callmesh.protocol.rows import OwnerRow
+
+_ORDERS_SET_ASIDE = 1_000_000
+
+
+class HistoryNeeded(Exception):
+    """A worker without the history topic has met a partition that uses it."""
+
+
+class Ownership:
+    def __init__(self, state: PartitionState) -> None:
+        self._state = state
+        self._last_order = self._orders_below = 0
+
+    def restore(self) -> None:
+        row, world = self._state.get("owner", OwnerRow), self._state.world
+        if row is None:
+            return
+        if row.resize is not None:
+            raise SetupError(
+                f"a resize of service {world.service.name} has begun and not ended: run "
+                f"`callmesh topics resize {world.service.name} {row.resize.after}` again"
+            )
+        if row.v > 1 and not world.table.has_history:
+            raise HistoryNeeded
+        self._state.after_crash = not row.released
+        self.note_order(row.orders_below or 0)
+
+    def note_order(self, order: int) -> None:
+        self._last_order = max(self._last_order, order)
+
+    def next_order(self) -> int:
+        self._last_order += 1
+        if self._last_order >= self._orders_below:
+            self.mark(released=False)
+        return self._last_order
+
+    def mark(self, *, released: bool) -> None:
+        self._orders_below = self._last_order + _ORDERS_SET_ASIDE
+        version = 2 if self._state.world.table.has_history else 1
+        self._state.put(
+            "owner", OwnerRow(v=version, released=released, orders_below=self._orders_below)
+        )

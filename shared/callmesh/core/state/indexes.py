@@ -1,0 +1,126 @@
+"""Where each row belongs, and the indexes and tallies that it appears in.
+
+All of that follows from the row alone. So a store that is rebuilt from the changelogs has the same
+indexes as the one that was lost, and none of them needs to be written to Kafka.
+
+| Index | Has | In the order of |
+|---|---|---|
+| `resident` | What an owner keeps in memory | Acceptance |
+| `line/<line>/<capability>` | Dormant work that waits for room, or sleeps | When it is ready |
+| `due`, `expiry` | Dormant work and open questions; rows that expire | Their time |
+| `parked`, `unapproved/<capability>` | Dormant work that new code may get going | Acceptance |
+| `turn/<capability>/<key>` | A key's open runs | Acceptance |
+| `parts/<capability>/<id>` | A run's calls and accounts | Key |
+| `asked/<capability>/<id>` | Its open questions | Key |
+| `listed/<group>`, `keyed/<key>` | What `runs list` shows | Newest first |
+| `deferred`, `unreadable` | Those rows | Key |
+"""
+
+import struct
+
+from callmesh.protocol.messages import Request
+from callmesh.protocol.names import Changelog
+from callmesh.protocol.rows import (
+    AccountRow,
+    CallRow,
+    DeferredRow,
+    DetachedRow,
+    EarlyRow,
+    Expiring,
+    ForwardRow,
+    JobRow,
+    QuestionRow,
+    Row,
+    RunRow,
+    row_key,
+)
+
+# A stored index is thrown away unless it was built by this same version of the rules.
+INDEX_VERSION = 1
+
+TIMED = "expiry", "due", "line/"
+_TIME = struct.Struct(">d")  # its bytes sort as the numbers do, from zero up
+
+
+def changelog_of(row: Row) -> Changelog:
+    """History is what open work never needs, so that a new owner can serve before it is read."""
+    if not isinstance(row, Expiring) or row.expires_at is None:
+        return "state"
+    is_granted = isinstance(row, QuestionRow) and row.approval and row.is_granted
+    return "state" if is_granted or isinstance(row, EarlyRow | ForwardRow) else "history"
+
+
+def entries_of(row: Row, changelog: Changelog) -> list[str]:
+    """Each is `<index> <sort key>`, or `#<tally>`."""
+    match row:
+        case CallRow():
+            return [f"{row_key('parts', row.workflow, row.request.parent)} -"]
+        case RunRow() | JobRow():
+            entries = _of_work(row)
+        case AccountRow():
+            return [f"{row_key('parts', row.workflow, row.run_id)} -"]
+        case QuestionRow(state="open"):
+            entries = [f"{asked_by(row.asker)} -", "#questions"]
+            entries += [] if row.deadline is None else [f"due {time_key(row.deadline)}"]
+        case DetachedRow():
+            return [f"resident {0:019}"]
+        case DeferredRow():
+            return ["deferred -", "#deferred"]
+        case EarlyRow():
+            entries = ["#early"]
+        case _:
+            entries = []
+    if isinstance(row, Expiring) and row.expires_at is not None:
+        entries.append(f"expiry {time_key(row.expires_at)}")
+        if changelog_of(row) != changelog:
+            entries.append("#misplaced")
+    return entries
+
+
+def _of_work(row: RunRow | JobRow) -> list[str]:
+    request, dormant, entries = row.request, row.dormant, []
+    is_run = isinstance(row, RunRow)
+    if is_run or request.parent is None:
+        group = row.outcome.status if row.outcome else dormant.status if dormant else "resident"
+        age = newest_first(row.accepted_at)
+        entries += [f"listed/{group} {age}", f"#{row.type}/{group}/{request.capability}"]
+        if request.key is not None:
+            entries.append(f"{row_key('keyed', request.key)} {age}")
+    if row.outcome is not None:
+        return entries
+    if is_run and request.key is not None:
+        entries.append(f"{turn_of(request)} {row.order:019}")
+    if dormant is None:
+        return [*entries, f"resident {row.order:019}"]
+    if dormant.line is not None:
+        line = f"line/{dormant.line}/{request.capability}"
+        entries += [f"{line} {time_key(dormant.ready_at or 0)}{row.order:019}", f"#{line}"]
+    if dormant.due_at is not None:
+        entries.append(f"due {time_key(dormant.due_at)}")
+    if dormant.queued:
+        entries.append(f"#queued/{request.capability}")
+    if dormant.status == "parked" or dormant.unapproved:
+        halted = "parked" if dormant.status == "parked" else f"unapproved/{request.capability}"
+        entries += [f"{halted} {row.order:019}", f"#{halted}"]
+    return entries
+
+
+def turn_of(request: Request) -> str:
+    return row_key("turn", request.capability, request.key)
+
+
+def asked_by(request: Request) -> str:
+    return row_key("asked", request.capability, request.call_id)
+
+
+def time_key(seconds: float) -> str:
+    return _TIME.pack(max(0.0, seconds)).hex()
+
+
+def time_in(sort_key: str) -> float:
+    seconds: float = _TIME.unpack(bytes.fromhex(sort_key[:16]))[0]
+    return seconds
+
+
+def newest_first(seconds: float) -> str:
+    return f"{int(time_key(seconds), 16) ^ (2**64 - 1):016x}"

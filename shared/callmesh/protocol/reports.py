@@ -1,0 +1,58 @@
+"""A worker's answer to a query. Every client can read it, so it holds no input."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from callmesh.protocol.base import Part, Versioned
+from callmesh.protocol.lifecycles import CallState
+from callmesh.protocol.messages import RunStatus
+from callmesh.protocol.rows import JobRow, RunRow
+
+
+class Found(Part):
+    """Only one that was asked for by its id has its output."""
+
+    row: Annotated[RunRow | JobRow, Field(discriminator="type")]
+    status: RunStatus
+    detail: str
+    held_letters: list[str] = Field(default_factory=list)
+
+
+class Wait(Part):
+    """So many open calls of a workflow's runs are to one callee, and in one state."""
+
+    callee: str
+    state: CallState
+    calls: int
+
+
+class Full(Part):
+    """A capability that takes no more work for now, in one worker."""
+
+    capability: str
+    active: int = Field(description="Runs with calls out, or jobs in memory")
+    queued: int = Field(description="Runs or jobs that wait on disk")
+    waits: list[Wait] = Field(default_factory=list, description="The commonest first")
+    holds_up_others: bool = Field(default=False, description="The requests topic is paused for it")
+
+
+class Standing(Part):
+    """What is open in one worker, on all its partitions."""
+
+    worker: str
+    runs: dict[str, int] = Field(description="By status, with calls to agents from outside a run")
+    unserved: dict[str, int] = Field(description="Calls, by the capability that nobody offers")
+    full: list[Full]
+
+
+class Report(Versioned):
+    type: Literal["report"] = "report"
+    query_id: str
+    service: str
+    partition: int
+    found: list[Found] = Field(default_factory=list)
+    continued: bool = Field(default=False, description="Another report follows for this query")
+    next: str | None = Field(default=None, description="Ask after this, for older runs")
+    reading_history: bool = Field(default=False, description="So ended runs are missing: ask again")
+    standing: Standing | None = None
