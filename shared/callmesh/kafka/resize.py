@@ -168,7 +168,7 @@ class Resizer:
         ]
 
     def _write(self, groups: Iterable[Group]) -> int:
-        # Under one id, so that a second resize ends the first, and any transaction that it has open.
+        # Under one id, so that a second resize ends the first, and its open transaction.
         return write_in_groups(self._clients, groups, f"{self._clients.prefix}.resize")
 
 

@@ -8,6 +8,7 @@ All of this is below the journal. A run sees only how each call ends, so these p
 under open runs.
 """
 
+from callmesh.core.state.timers import TimerId
 from collections.abc import Callable
 from functools import partial
 
@@ -145,15 +146,15 @@ class Calls:
             for call in self.open.of(run)
         )
 
-    def unload(self, run: RunId) -> list[float | None]:
-        """Leaves the run's calls to their rows. Returns their deadlines."""
-        deadlines = []
+    def deadlines_of(self, run: RunId) -> list[TimerId]:
+        calls, partition = self.open.of(run), self._state.partition
+        return [(partition, kind, call.request.call_id) for call in calls for kind in _CLOCKS]
+
+    def unload(self, run: RunId) -> None:
+        """Leaves the run's calls to their rows."""
         for call in list(self.open.of(run)):
-            call_id = call.request.call_id
-            deadlines += [self._state.timer(kind, call_id) for kind in _CLOCKS]
             self._forget(call)
         self.budgets.unload(run)
-        return deadlines
 
     def cancel(self, call_id: str, reason: str) -> None:
         if call := self.open.get(call_id):

@@ -6,6 +6,7 @@ first, which takes that mark off in the same step. A run that changed under its 
 the wrong time, or never.
 """
 
+from callmesh.core.state.timers import TimerId
 from collections.abc import Callable
 from functools import partial
 
@@ -78,6 +79,12 @@ class Residency:
         self._on_loaded(run)
         return run
 
+    def on_due(self, key: str) -> None:
+        """It fires the deadline itself: a run that is in line would leave again before that did."""
+        if run := self.load(key):
+            for timer in self._deadlines_of(run):
+                self._state.world.timers.fire_if_due(timer, self._state.world.now)
+
     def line_up(self, run: Run, line: Line, since: float) -> None:
         """It leaves by a timer, because the step that is under way may still use it."""
         run.in_line = line, min(since, run.in_line[1]) if run.in_line else since
@@ -96,6 +103,9 @@ class Residency:
         for run in self.runs.values():
             run.move("leave memory")
             self._room.remove(run)
+
+    def _deadlines_of(self, run: Run) -> list[TimerId]:
+        return [(run.partition, "run deadline", run.key), *self._calls.deadlines_of(run.id)]
 
     def _join_line(self, run: Run) -> None:
         if run.in_line:
@@ -118,8 +128,9 @@ class Residency:
             dormancy.line, dormancy.ready_at = "woken", run.journal.wake_at
         else:
             dormancy.queued = run.phase == "queued" and not run.halt
-        deadlines = [self._state.timer("run deadline", run.key), *self._calls.unload(run.id)]
+        deadlines = map(self._state.world.timers.when, self._deadlines_of(run))
         dormancy.due_at = min((when for when in deadlines if when is not None), default=None)
+        self._calls.unload(run.id)
         run.move("leave memory")
         self.forget(run)
         run.row.dormant = dormancy

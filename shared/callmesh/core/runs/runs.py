@@ -193,7 +193,7 @@ class Runs:
             self._stepper.admit(run)
 
     def on_due(self, key: str) -> None:
-        self._residency.load(key)  # which sets the timer that is due
+        self._residency.on_due(key)
 
     def on_directory_change(self) -> None:
         self.calls.on_directory_change()

@@ -58,6 +58,11 @@ class Timers:
         fire()
         return True
 
+    def fire_if_due(self, timer: TimerId, now: float) -> None:
+        """Ahead of its turn."""
+        if (when := self.when(timer)) is not None and when <= now:
+            self._set.pop(timer)[2]()
+
     def _rebuild(self) -> None:
         self._heap = [(when, number, timer) for timer, (when, number, _) in self._set.items()]
         heapq.heapify(self._heap)
