@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 
 from callmesh.core.state.directory import SILENT_SECONDS, Directory
 from callmesh.kafka.cluster import Cluster, TopicInfo
-from callmesh.protocol.records import Place
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.reader import BEGINNING, Reader
-from callmesh.protocol.records import Record
+from callmesh.operator_client import last_heard
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.registry import Heartbeat
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.events import Frame
@@ -31,8 +31,8 @@ class _WatchedDirectory(Directory):
     def notice_silence(self) -> bool:
         before, now = self.silent, time.time()
         super().notice_silence()
-        heard = self._last_heard.items()
-        self.silent |= {name for name, record in heard if now - record.timestamp > SILENT_SECONDS}
+        heard = last_heard(self).items()
+        self.silent |= {name for name, at in heard if now - at > SILENT_SECONDS}
         return self.silent != before
 
 

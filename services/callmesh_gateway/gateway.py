@@ -12,8 +12,9 @@ from typing import Any, Self, TypeVar
 
 from starlette.exceptions import HTTPException
 
-from callmesh.client import Client, Handle
-from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS, Inspector, Located
+from callmesh.client import Handle
+from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS, Located
+from callmesh.operator_client import OperatorClient
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.json_schema import check_against
 from callmesh.protocol.messages import Failure, Outcome, Result
@@ -66,11 +67,12 @@ class Gateway:
     feed: Feed
     backlog: Backlog
 
-    def __init__(self, settings: Settings, client: Client, database: Database) -> None:
+    def __init__(self, settings: Settings, operator: OperatorClient, database: Database) -> None:
         self.settings = settings
-        self.client = client
+        self.operator = operator
+        self.client = operator.client
         self.database = database
-        self.inspector: Inspector = client._inspector
+        self.inspector = operator.inspector
         self.registry = Registry()
         self._loop = asyncio.get_running_loop()
         self.viewers = Viewers(database, lambda: self.feed.current_at)
@@ -79,8 +81,8 @@ class Gateway:
     @asynccontextmanager
     async def open(cls, settings: Settings, index: Path) -> AsyncIterator[Self]:
         database = Database(index)
-        async with Client._from(settings) as client:
-            self = cls(settings, client, database)
+        async with OperatorClient.open(settings) as operator:
+            self = cls(settings, operator, database)
             self.feed = Feed(self.inspector.cluster, database, self._hand_over)
             self.backlog = Backlog(self.inspector, database)
             sampling = asyncio.create_task(self.backlog.sample_forever(self.registry))
@@ -154,7 +156,7 @@ class Gateway:
 
     async def record(self, user: User, action: str, **about: str | None) -> None:
         audit = Audit(at=time.time(), by=user.name, action=action, **about)
-        await self.client._send(Record(self.settings.topics.audit, 0, None, audit.encode()))
+        await self.operator.send(Record(self.settings.topics.audit, 0, None, audit.encode()))
 
     async def start(
         self, user: User, capability: str, value: Any, key: str | None, timeout: float | None = None
@@ -185,9 +187,7 @@ class Gateway:
             offer = self.offer(run.capability)
             place = offer.service, offer.partition_for(run.id)
         await self.record(user, action, capability=run.capability, subject=run.id, detail=detail)
-        handle = self.client.handle(run.id, run.capability)
-        handle._place = Located(*place, run.capability, run.id, run.view)
-        return handle
+        return self.operator.handle_at(Located(*place, run.capability, run.id, run.view))
 
 
 async def until(condition: Callable[[], T | None], seconds: float) -> T | None:

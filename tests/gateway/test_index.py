@@ -10,10 +10,9 @@ import pytest
 
 from callmesh import Event, SetupError
 from callmesh.kafka.cluster import TopicInfo
-from callmesh.protocol.records import Place
 from callmesh.protocol.messages import Request
 from callmesh.protocol.names import Topics
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import RunRow
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.writer import Writer

@@ -80,7 +80,7 @@ async def pause_or_resume(
     entry, paused = Pause(capability=mesh.offer(name).capability, at=time.time()), action == "pause"
     await mesh.record(user, action, capability=name)
     value = entry.encode() if paused else None
-    await mesh.client._send(Record(mesh.settings.topics.registry, 0, entry.key.encode(), value))
+    await mesh.operator.send(Record(mesh.settings.topics.registry, 0, entry.key.encode(), value))
     await until(lambda: (name in mesh.registry.directory.paused) == paused, _INDEXING_SECONDS)
 
 

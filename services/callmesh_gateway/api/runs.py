@@ -216,7 +216,7 @@ async def retry_run(mesh: Mesh, user: Who, run: TheRun) -> None:
         raise HTTPException(409, "only a workflow's failed run, at the top of its tree, is retried")
     handle = await mesh.steer(user, "retry", run)
     message = RetryRun(capability=run.capability, call_id=run.id, revision=row.revision)
-    await handle._steer(await handle._locate(), message)
+    await mesh.operator.send_control(handle, message)
 
 
 def _open(run: Run) -> Run:

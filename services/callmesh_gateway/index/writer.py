@@ -6,11 +6,10 @@ from sqlite3 import Connection
 from pydantic_core import to_json
 
 from callmesh.kafka.cluster import TopicInfo
-from callmesh.protocol.records import Place
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.letters import Handled
 from callmesh.protocol.names import Topics
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.views.letters import open_letters
 from callmesh_gateway.index import runs
 from callmesh_gateway.index.database import skipping_the_unreadable
