@@ -1,25 +1,35 @@
-"""The gateway's one consumer: keeps the index current, and hands new events to the viewers."""
+"""Keeps the index current, and hands new events to the viewers.
+
+Its thread is the index's only writer. Between polls for new records it gives `Backfill` and
+`Upkeep` one short step each.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
 from callmesh.core.state.directory import SILENT_SECONDS, Directory
 from callmesh.kafka.cluster import Cluster, TopicInfo
-from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.reader import BEGINNING, Reader
 from callmesh.operator_client import last_heard
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.registry import Heartbeat
+from callmesh_gateway.backfill import Backfill, Wishes
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.events import Frame
+from callmesh_gateway.index.rows import changelog_of
 from callmesh_gateway.index.writer import Writer
+from callmesh_gateway.older_records import far_behind, leave_for_later, read_in_thread
+from callmesh_gateway.upkeep import Upkeep
 
 log = logging.getLogger("callmesh.gateway")
 
-_PRUNE_SECONDS = 60.0
+_CHECK_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+_FILL_AT_LEAST_EVERY_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
 _BEHIND_SECONDS = 5.0
 _FEW_RECORDS = 250  # a reader that is behind gets twice as many at a time
@@ -72,6 +82,8 @@ class Feed:
         on_news: Callable[[list[Frame], list[Record]], object],
     ) -> None:
         self.current_at = 0.0  # when it last had nothing more to read
+        self.has_begun = False  # until then, the index does not know what it lacks
+        self.wishes = Wishes()
         self._cluster = cluster
         self._topics = cluster.settings.topics
         self._database = database
@@ -101,9 +113,9 @@ class Feed:
 
     def _sources(self) -> dict[str, TopicInfo]:
         topics = self._topics
-        states = [topics.of(name, "state") for name in Inspector(self._cluster).services()]
+        changelogs = [name for name in self._cluster.topic_names() if changelog_of(topics, name)]
         return self._cluster.describe(
-            [topics.events, topics.dlq, topics.handled, topics.audit, *states]
+            [topics.events, topics.dlq, topics.handled, topics.audit, *changelogs]
         )
 
     def _as_read(self, entry: Record) -> Record:
@@ -112,37 +124,49 @@ class Feed:
         is_past = entry.offset < self._registry_end
         return entry._replace(timestamp=min(entry.timestamp, now) if is_past else now)
 
+    def _resume(self, writer: Writer, sources: dict[str, TopicInfo]) -> dict[Place, int]:
+        if not self.has_begun:
+            (self._registry_end,) = self._cluster.ends([Place(self._topics.registry, 0)]).values()
+            writer.forget(far_behind(self._cluster, writer.positions(), sources))
+        starts = writer.resume(sources, time.time(), partial(leave_for_later, self._cluster))
+        self.has_begun = True
+        return starts
+
     def _follow(self, writer: Writer) -> None:
         """Returns when the topics to read have changed."""
         sources, registry = self._sources(), self._topics.registry
-        starts = writer.resume(sources, time.time())
-        heard = {topic for topic in sources if self._topics.split(topic)}
-        check_at = 0.0
-        if self._registry_position == BEGINNING:
-            (self._registry_end,) = self._cluster.ends([Place(registry, 0)]).values()
+        starts = self._resume(writer, sources)
+        backfill = Backfill(writer, self.wishes, partial(read_in_thread, self._cluster))
+        upkeep = Upkeep(self._cluster, writer, starts)
         everything = starts | {Place(registry, 0): self._registry_position}
+        check_at, fill_by, wait = time.monotonic() + _CHECK_SECONDS, 0.0, 0.0
         with closing(Reader(self._cluster, everything)) as reader:
             while not self._closing.is_set():
-                records = reader.poll()
-                entries = [self._as_read(record) for record in records if record.topic == registry]
-                frames = writer.apply(records) if records else []
-                if entries or frames:
-                    self._on_news(frames, entries)
-                if entries:
-                    self._registry_position = entries[-1].offset + 1
-                # A service makes its topics before it registers, so a new name means new topics.
-                named = {self._topics.of(_service_in(entry), "state") for entry in entries}
-                is_new, heard = bool(named - heard), heard | named
-                if reader.caught_up and len(records) < _FEW_RECORDS:
+                records = reader.poll(wait)
+                has_registered = self._take(writer, records)
+                is_idle = len(records) < _FEW_RECORDS
+                if reader.caught_up and is_idle:
                     self.current_at = time.time()
-                if is_new or (reader.caught_up and time.monotonic() > check_at):
-                    if self._sources() != sources:
+                # A worker makes or grows its topics before it registers.
+                if has_registered or time.monotonic() > check_at:
+                    if upkeep.has_changed(sources, self._sources):
                         return
-                    if reader.caught_up:
-                        writer.prune(self._cluster.beginnings(starts), time.time())
-                        check_at = time.monotonic() + _PRUNE_SECONDS
+                    check_at = time.monotonic() + _CHECK_SECONDS
+                upkeep.step(reader)
+                # New records come first, but a mesh that is never quiet must not stop the backfill.
+                if reader.caught_up and (is_idle or time.monotonic() > fill_by):
+                    wait = 0.0 if backfill.step() else _POLL_SECONDS
+                    fill_by = time.monotonic() + _FILL_AT_LEAST_EVERY_SECONDS
+                else:
+                    wait = _POLL_SECONDS
 
-
-def _service_in(entry: Record) -> str:
-    key = (entry.key or b"").decode(errors="replace")
-    return "" if key.startswith("pause/") else key.rpartition("/")[2]
+    def _take(self, writer: Writer, records: list[Record]) -> bool:
+        """Indexes the records and tells of them. Whether a worker has just registered."""
+        entries = [self._as_read(each) for each in records if each.topic == self._topics.registry]
+        frames = writer.apply(records) if records else []
+        if entries or frames:
+            self._on_news(frames, entries)
+        if entries:
+            self._registry_position = entries[-1].offset + 1
+        keys = (entry.key or b"" for entry in entries if entry.offset >= self._registry_end)
+        return any(key.startswith(b"capability/") for key in keys)

@@ -1,6 +1,7 @@
 """What the routes share: the index, the client, and the actions that several of them take."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -26,8 +27,9 @@ from callmesh.views.runs import RunView
 from callmesh_gateway.access import User
 from callmesh_gateway.backlog import Backlog
 from callmesh_gateway.feed import Feed, Registry
+from callmesh_gateway.index import gaps
 from callmesh_gateway.index.database import Database
-from callmesh_gateway.index.events import Frame, refusal_of
+from callmesh_gateway.index.events import Frame, first_event_at, is_marked, refusal_of
 from callmesh_gateway.index.runs import view_of
 from callmesh_gateway.viewers import MAX_VIEWERS, Subtree, Viewers
 
@@ -35,6 +37,8 @@ T = TypeVar("T")
 
 _INDEXING_SECONDS = 5.0
 _SKEW_SECONDS = 1.0
+# An agent's events are sent at once, so they can be written before its call's first event is.
+_EARLY_EVENT_SECONDS = 5.0
 _LOOK_SECONDS = 0.02, 0.25
 
 
@@ -74,6 +78,7 @@ class Gateway:
         self.database = database
         self.inspector = operator.inspector
         self.registry = Registry()
+        self._opened_at = time.time()
         self._loop = asyncio.get_running_loop()
         self.viewers = Viewers(database, lambda: self.feed.current_at)
 
@@ -110,11 +115,32 @@ class Gateway:
             raise HTTPException(404, f"no service offers {capability}")
         return found
 
-    def run(self, run_id: str, capability: str | None = None) -> Run:
-        if run := self._find(run_id, capability):
-            return run
+    def progress(self) -> gaps.Progress | None:
+        """None unless older records are being indexed."""
+        return gaps.progress(self.database.db)
+
+    def why_it_may_lack(self, what: str) -> HTTPException | None:
+        """The answer to give in place of 404, if Kafka may have a row that the index does not."""
         if not self.feed.is_current:
-            raise HTTPException(503, "the index is behind Kafka, and does not have that run yet")
+            return HTTPException(
+                503, f"the index is behind Kafka, and does not have that {what} yet"
+            )
+        db, events = self.database.db, self.settings.topics.events
+        if (progress := self.progress()) and any(g.place.topic != events for g in gaps.every(db)):
+            return _still_indexing(progress, what)
+        return None
+
+    def run(self, run_id: str, capability: str | None = None) -> Run:
+        # Asked first, since the index may become complete just after a look-up has failed.
+        progress, doubt = self.progress(), self.why_it_may_lack("run")
+        run = self._find(run_id, capability)
+        if run and not run.view and progress and run.began < self._opened_at:
+            # Only its audit record is indexed. It may have ended long ago, so it is not `pending`.
+            raise _still_indexing(progress, "run")
+        if run:
+            return run
+        if doubt:
+            raise doubt
         raise HTTPException(404, f"there is no run {run_id}; an ended one is kept for the window")
 
     async def ended(self, run: Run, seconds: float) -> Run:
@@ -129,8 +155,35 @@ class Gateway:
     def events(self, run: Run, after: int = -1) -> AsyncGenerator[list[Frame], None]:
         if self.viewers.count >= MAX_VIEWERS:
             raise HTTPException(429, f"{MAX_VIEWERS:,} viewers are connected", {"Retry-After": "5"})
-        tree = Subtree(run.root, run.id, run.capability, run.began - CLOCK_MARGIN_SECONDS)
-        return self.viewers.follow(tree, after, has_ended=run.has_ended)
+
+        def if_indexed() -> tuple[Subtree, bool] | None:
+            is_complete = self.feed.has_begun and self.progress() is None
+            # A run that seemed to be pending can turn out to be an old one, of the same key.
+            now = run if run.view else self._find(run.id, run.capability) or run
+            if not (is_complete or self._has_events_of(now)):
+                return None
+            since = now.began - CLOCK_MARGIN_SECONDS
+            return Subtree(now.root, now.id, now.capability, since), now.has_ended
+
+        return self.viewers.follow_once_indexed(if_indexed, after)
+
+    def _has_events_of(self, run: Run) -> bool:
+        """Whether they are all indexed and marked. If not, it asks the feed to do those first."""
+        db = self.database.db
+        # Without a row, only an event that follows the request shows that the run is a new one.
+        since = run.began - (CLOCK_MARGIN_SECONDS if run.view else _SKEW_SECONDS)
+        latest = run.began + _SKEW_SECONDS if run.view else math.inf
+        first_at = first_event_at(db, run.root, run.id, since, latest)
+        if not self.feed.has_begun or (first_at is None and not run.view):
+            return False
+        start = since if first_at is None else first_at - _EARLY_EVENT_SECONDS
+        if gap := gaps.hiding_events(db, self.settings.topics.events, run.root, start):
+            self.feed.wishes.partitions.append(gap.place)
+            return False
+        if not is_marked(db, run.root):
+            self.feed.wishes.trees.append(run.root)
+            return False
+        return True
 
     def _began(self, run_id: str) -> dict[str, float]:
         """When each capability's run of that id was accepted, or else asked for."""
@@ -170,6 +223,8 @@ class Gateway:
             await asyncio.to_thread(check_against, offer.input_schema, value, "the input")
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
+        # Only among the runs that are indexed. Workers make a key idempotent, and this check only
+        # spares callers an ambiguous id, which is no reason to refuse work while the index fills.
         if other := self._began(run_id).keys() - {capability}:
             raise HTTPException(409, f"that key is in use for {min(other)}: choose another")
         await self.record(user, "start", capability=capability, subject=run_id)
@@ -188,6 +243,15 @@ class Gateway:
             place = offer.service, offer.partition_for(run.id)
         await self.record(user, action, capability=run.capability, subject=run.id, detail=detail)
         return self.operator.handle_at(Located(*place, run.capability, run.id, run.view))
+
+
+def _still_indexing(progress: gaps.Progress, what: str) -> HTTPException:
+    return HTTPException(
+        503,
+        f"older records are still being indexed ({math.floor(progress.done * 100)}% done), "
+        f"and that {what} may be among them: try again later",
+        {"Retry-After": "5"},
+    )
 
 
 async def until(condition: Callable[[], T | None], seconds: float) -> T | None:

@@ -28,6 +28,7 @@ from callmesh_gateway.offering import Offering
 log = logging.getLogger("callmesh.gateway")
 
 _CATCH_UP_SECONDS = 5.0
+_QUICK_RECORDS = 20_000  # about as many as can be indexed in that time
 
 
 def serve(
@@ -45,7 +46,7 @@ def serve(
             app = create_app(gateway, access)
             if offer:
                 await _add_servers(app, Offering(gateway, offer), access, public_url, stack)
-            await until(lambda: gateway.feed.is_current, _CATCH_UP_SECONDS)
+            await until(lambda: _is_worth_showing(gateway), _CATCH_UP_SECONDS)
             config = uvicorn.Config(
                 app,
                 log_config=None,
@@ -68,6 +69,14 @@ def serve(
     ):
         ensure(wait_for_cluster(Clients(settings), _wait_for_broker()), shared_plans(settings))
         uvloop.run(run(index or Path(folder, "index.sqlite3")))
+
+
+def _is_worth_showing(gateway: Gateway) -> bool:
+    """A small mesh is indexed whole before the gateway listens. A large one is not waited for."""
+    if not gateway.feed.is_current:
+        return False
+    progress = gateway.progress()
+    return progress is None or progress.left > _QUICK_RECORDS
 
 
 async def _add_servers(

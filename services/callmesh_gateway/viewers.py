@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from callmesh_gateway.index.database import Database
@@ -17,6 +17,7 @@ _PAGE = 200
 _KEEP_ALIVE_SECONDS = 15.0
 # An agent's last events travel apart from its caller's, and can come just after the run's end.
 _LAST_WORDS_SECONDS = 0.2
+_LOOK_SECONDS = 0.25
 
 
 class FellBehind(Exception):
@@ -103,6 +104,20 @@ class Viewers:
                     ended_at = tree.ended_at or (began if has_ended else math.inf)
                     if not viewer.waiting and self._current_at() > ended_at + _LAST_WORDS_SECONDS:
                         return
+
+    async def follow_once_indexed(
+        self, find: Callable[[], tuple[Subtree, bool] | None], after: int = -1
+    ) -> AsyncGenerator[list[Frame], None]:
+        """Gives only signs of life until `find` has the subtree, and whether its run has ended."""
+        with self._counted():
+            looks = 0
+            while (found := find()) is None:
+                if (looks := looks + 1) % int(_KEEP_ALIVE_SECONDS / _LOOK_SECONDS) == 0:
+                    yield []
+                await asyncio.sleep(_LOOK_SECONDS)
+        async with aclosing(self.follow(found[0], after, has_ended=found[1])) as batches:
+            async for batch in batches:
+                yield batch
 
     @contextmanager
     def _counted(self) -> Iterator[None]:

@@ -1,12 +1,12 @@
 """Parameters and shapes that several routes have."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import unquote
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 from fastapi.responses import StreamingResponse
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from callmesh_gateway.access import User
 from callmesh_gateway.gateway import Gateway, Run
@@ -52,13 +52,25 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
+class Indexing(BaseModel):
+    """Older records are being indexed, so lists and counts may lack older runs."""
+
+    done: float = Field(description="About what share of them is indexed, from 0 to 1")
+    records_left: int = Field(description="At most")
+
+    @classmethod
+    def of(cls, gateway: Gateway) -> Self | None:
+        progress = gateway.progress()
+        return cls(done=progress.done, records_left=progress.left) if progress else None
+
+
 class Problem(BaseModel):
     detail: str
 
 
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Problem, "description": "The request was refused, and `detail` says why"},
-    503: {"model": Problem, "description": "Kafka cannot be reached"},
+    503: {"model": Problem, "description": "Kafka cannot be reached, or the index is not complete"},
 }
 
 

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 
 from callmesh.core.serving.questions import why_closed
 from callmesh.errors import AnswerRefused
-from callmesh.protocol.rows import row_key
-from callmesh.views.questions import QuestionView, all_questions
+from callmesh.views.questions import QuestionView
 from callmesh_gateway.api.common import Body, Id, Limit, Mesh, Text, Who
-from callmesh_gateway.gateway import until
+from callmesh_gateway.gateway import Gateway, until
+from callmesh_gateway.index.runs import question_of
 
 router = APIRouter(tags=["inbox"])
 
@@ -66,7 +66,7 @@ async def list_questions(
             "ORDER BY asked_at LIMIT ? OFFSET ?",
             (queue, limit, offset),
         ).fetchall()
-        views = filter(None, (_find(db, question_id) for (question_id,) in ids))
+        views = filter(None, (question_of(db, question_id) for (question_id,) in ids))
         counts = db.execute("SELECT queue, count(*) FROM questions WHERE state = 'open' GROUP BY 1")
         questions = [QuestionSummary(**view.as_json()) for view in views]
         return Inbox(questions=questions, queues=dict(map(tuple, counts)))
@@ -76,7 +76,7 @@ async def list_questions(
 
 @router.get("/inbox/{question_id}")
 async def show_question(mesh: Mesh, question_id: Id) -> QuestionDetail:
-    return QuestionDetail(**_existing(mesh.database.db, question_id).as_json())
+    return QuestionDetail(**_existing(mesh, question_id).as_json())
 
 
 @router.post(
@@ -86,8 +86,7 @@ async def show_question(mesh: Mesh, question_id: Id) -> QuestionDetail:
 )
 async def answer_question(mesh: Mesh, user: Who, question_id: Id, body: NewAnswer) -> Response:
     """422 means that it does not fit, and the question stays open. 409 means that it has closed."""
-    db = mesh.database.db
-    view = _existing(db, question_id)
+    view = _existing(mesh, question_id)
     if view.row.state != "open":
         raise HTTPException(409, why_closed(question_id, view.row))
     about = {"capability": view.row.asker.capability, "subject": question_id}
@@ -100,21 +99,12 @@ async def answer_question(mesh: Mesh, user: Who, question_id: Id, body: NewAnswe
         raise HTTPException(422 if is_invalid else 409, str(refusal)) from None
     except TimeoutError:
         return Response(status_code=202)
-    await until(lambda: _existing(db, question_id).row.state != "open", _INDEXING_SECONDS)
+    await until(lambda: _existing(mesh, question_id).row.state != "open", _INDEXING_SECONDS)
     return Response(status_code=204)
 
 
-def _existing(db: Connection, question_id: str) -> QuestionView:
-    if (view := _find(db, question_id)) is None:
-        raise HTTPException(404, why_closed(question_id, None))
+def _existing(mesh: Gateway, question_id: str) -> QuestionView:
+    doubt = mesh.why_it_may_lack("question")
+    if (view := question_of(mesh.database.db, question_id)) is None:
+        raise doubt or HTTPException(404, why_closed(question_id, None))
     return view
-
-
-def _find(db: Connection, question_id: str) -> QuestionView | None:
-    key = row_key("question", question_id)
-    found = db.execute(
-        "SELECT service, part, body FROM questions JOIN rows USING (service, part) "
-        "WHERE id = ? AND key = ?",
-        (question_id, key),
-    ).fetchone()
-    return found and next(all_questions(found[0], found[1], {key: found[2]}), None)

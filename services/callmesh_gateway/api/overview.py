@@ -8,7 +8,8 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from callmesh_gateway.api.agents import Agent, agents_of
-from callmesh_gateway.api.common import Mesh
+from callmesh_gateway.api.common import Indexing, Mesh
+from callmesh_gateway.index.writer import EDGE_SECONDS
 
 router = APIRouter(tags=["overview"])
 
@@ -36,6 +37,7 @@ class Counts(BaseModel):
     questions: int
     dead_letters: int
     is_current: bool = Field(description="False while the index is behind Kafka")
+    indexing: Indexing | None = Field(description="Null once older records are indexed too")
 
 
 class Overview(BaseModel):
@@ -51,6 +53,7 @@ async def show_counts(mesh: Mesh) -> Counts:
     """What is open now."""
 
     def read(db: Connection) -> Counts:
+        indexing = Indexing.of(mesh)  # first, so that null means that the counts are complete
         runs = (
             "SELECT status, count(*) FROM runs WHERE ended_at IS NULL AND parent IS NULL GROUP BY 1"
         )
@@ -64,6 +67,7 @@ async def show_counts(mesh: Mesh) -> Counts:
             questions=questions,
             dead_letters=letters,
             is_current=mesh.feed.is_current,
+            indexing=indexing,
         )
 
     return await mesh.read(read)
@@ -81,7 +85,9 @@ async def show_overview(
     for at, unread, oldest_wait in list(mesh.backlog.samples):
         if 0 <= (number := int((at - first) // width)) < _BUCKETS:
             buckets[number].backlog, buckets[number].oldest_wait = unread, oldest_wait
-    edges = mesh.database.db.execute("SELECT caller, callee FROM edges")
+    # Old events bring old edges while they are being indexed.
+    recent = "SELECT caller, callee FROM edges WHERE seen_at >= ?"
+    edges = mesh.database.db.execute(recent, (time.time() - EDGE_SECONDS,))
     return Overview(
         bucket_seconds=width,
         buckets=buckets,

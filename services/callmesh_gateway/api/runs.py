@@ -17,6 +17,7 @@ from callmesh_gateway.api.common import (
     Body,
     EventStream,
     Id,
+    Indexing,
     Limit,
     Mesh,
     Reveal,
@@ -58,6 +59,7 @@ class RunDetail(RunSummary):
 class RunPage(BaseModel):
     runs: list[RunSummary]
     next: str | None = Field(description="Pass it as `before`, for the next page")
+    indexing: Indexing | None = Field(description="Null once older records are indexed too")
 
 
 class NewRun(Body):
@@ -148,6 +150,7 @@ async def list_runs(
     wanted = RunFilter(search, set(status or ()), capability, children, cursor)
 
     def read(db: Connection) -> RunPage:
+        indexing = Indexing.of(mesh)  # first, so that null means that the page is complete
         rows = newest_runs(db, wanted, limit + 1)
         runs = [
             RunSummary(
@@ -155,7 +158,8 @@ async def list_runs(
             )
             for row in rows[:limit]
         ]
-        return RunPage(runs=runs, next=str(Cursor.of(rows[-2])) if len(rows) > limit else None)
+        after = str(Cursor.of(rows[-2])) if len(rows) > limit else None
+        return RunPage(runs=runs, next=after, indexing=indexing)
 
     return await mesh.read(read)
 

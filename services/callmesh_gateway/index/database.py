@@ -13,28 +13,35 @@ from callmesh.protocol.rows import UnreadableRow
 log = logging.getLogger("callmesh.gateway")
 
 # An index of any other version is thrown away and rebuilt, so the tables can change freely.
-_VERSION = 1
+_VERSION = 2
 _APPLICATION = 0x636D6978
 
 _TABLES = """
 CREATE TABLE positions (
-    topic TEXT, part INTEGER, topic_id TEXT, next INTEGER, synced_at REAL, PRIMARY KEY (topic, part)
+    topic TEXT, part INTEGER, topic_id TEXT, next INTEGER, synced_at REAL, gap_start INTEGER,
+    gap_end INTEGER, gap_size INTEGER, gap_time REAL, PRIMARY KEY (topic, part)
 );
 CREATE TABLE events (
     root TEXT, position INTEGER, part INTEGER, call_id TEXT, parent TEXT, capability TEXT,
-    kind TEXT, at REAL, body TEXT
+    kind TEXT, at REAL, execution TEXT, attempt REAL, has_failed INTEGER, marks TEXT, body TEXT
 );
 CREATE UNIQUE INDEX events_of_tree ON events (root, position);
 CREATE INDEX events_by_age ON events (part, position);
+CREATE TABLE unmarked_trees (root TEXT PRIMARY KEY, part INTEGER) WITHOUT ROWID;
+CREATE INDEX unmarked_trees_of_part ON unmarked_trees (part);
 CREATE TABLE executions (
     root TEXT, call_id TEXT, id TEXT, attempt REAL, began REAL, superseded INTEGER, part INTEGER,
     position INTEGER, PRIMARY KEY (root, call_id, id)
 ) WITHOUT ROWID;
 CREATE TABLE rows (
-    service TEXT, part INTEGER, key TEXT, capability TEXT, run_id TEXT, body BLOB,
-    PRIMARY KEY (service, part, key)
+    service TEXT, lane TEXT, part INTEGER, key TEXT, capability TEXT, run_id TEXT,
+    deleted INTEGER, body BLOB, PRIMARY KEY (service, key, lane, part)
 );
+CREATE INDEX rows_deleted ON rows (deleted) WHERE deleted > 0;
 CREATE INDEX rows_of_run ON rows (run_id, capability);
+CREATE TABLE tombstones (
+    service TEXT, lane TEXT, part INTEGER, key TEXT, PRIMARY KEY (service, lane, part, key)
+) WITHOUT ROWID;
 CREATE TABLE runs (
     id TEXT, capability TEXT, service TEXT, part INTEGER, root TEXT, parent TEXT, key TEXT,
     status TEXT, detail TEXT, started_at REAL, ended_at REAL, tokens REAL, usd REAL,
@@ -45,7 +52,7 @@ CREATE INDEX runs_by_status ON runs (status, started_at);
 CREATE INDEX runs_by_end ON runs (ended_at, parent, status, started_at, tokens, usd);
 CREATE INDEX runs_by_key ON runs (key);
 CREATE TABLE questions (
-    id TEXT PRIMARY KEY, service TEXT, part INTEGER, queue TEXT, state TEXT, asked_at REAL
+    id TEXT PRIMARY KEY, service TEXT, queue TEXT, state TEXT, asked_at REAL
 );
 CREATE INDEX questions_by_state ON questions (state, asked_at);
 CREATE TABLE edges (caller TEXT, callee TEXT, seen_at REAL, PRIMARY KEY (caller, callee));

@@ -1,86 +1,106 @@
-"""Mirrors the rows that say how runs and questions stand, and keeps a summary of each run."""
+"""Shows each run and question once, from the copies of its rows, and keeps a summary of it.
 
-from collections.abc import Mapping
+While a row moves between partitions, the index can hold several copies of it (see `rows.py`). The
+one that counts is the furthest on in its life, which the row itself says. Going by the order of
+reading instead would show an ended run as running again.
+"""
+
+from collections.abc import Iterable, Iterator
 from sqlite3 import Connection
+from typing import NamedTuple
 from urllib.parse import unquote
 
-from callmesh.protocol.rows import (
-    CallRow,
-    JobRow,
-    QuestionRow,
-    RunRow,
-    decode_row,
-)
+from callmesh.protocol.rows import JobRow, QuestionRow, RunRow, decode_row, row_key
+from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.runs import RunView, all_work
 from callmesh_gateway.index.database import skipping_the_unreadable
 
-RowId = tuple[str, int, str]  # the service, the partition and the key
-RunId = tuple[str, str]  # the run's id, and its capability
 
-_KINDS = (b"run/", b"job/", b"call/", b"question/")
+class Owner(NamedTuple):
+    """A row's key, and the run that the row is about."""
+
+    service: str
+    key: str
+    run_id: str
+    capability: str
 
 
-def is_wanted(key: bytes) -> bool:
-    """Of a journal, only that it has begun."""
-    return key.startswith(_KINDS) or (key.startswith(b"entry/") and key.endswith(b"/0"))
+class _Copy(NamedTuple):
+    service: str
+    key: str
+    part: int
+    deleted: int
+    body: bytes
 
 
-def apply_rows(db: Connection, changes: Mapping[RowId, bytes | None]) -> None:
-    touched: dict[RunId, None] = {}
-    for row_id, value in changes.items():
-        with skipping_the_unreadable(row_id):
-            if run := _delete(db, row_id) if value is None else _store(db, row_id, value):
-                touched[run] = None
-    for run in touched:
-        with skipping_the_unreadable(run):
-            _summarise(db, run)
+_COPIES = f"SELECT {', '.join(_Copy._fields)} FROM rows"
 
 
 def view_of(db: Connection, run_id: str, capability: str) -> RunView | None:
-    query = "SELECT service, part, key, body FROM rows WHERE run_id = ? AND capability = ?"
-    tables: dict[tuple[str, int], dict[str, bytes]] = {}
-    for service, part, key, body in db.execute(query, (run_id, capability)):
-        tables.setdefault((service, part), {})[key] = body
-    views = [view for place, rows in tables.items() for view in all_work(*place, rows)]
+    found = db.execute(f"{_COPIES} WHERE run_id = ? AND capability = ?", (run_id, capability))
+    views = _views(_latest(found))
     return max(views, key=lambda view: view.row.accepted_at, default=None)
 
 
-def forget_service(db: Connection, service: str) -> None:
-    for table in "rows", "runs", "questions":
-        db.execute(f"DELETE FROM {table} WHERE service = ?", (service,))
+def question_of(db: Connection, question_id: str) -> QuestionView | None:
+    found = db.execute("SELECT service FROM questions WHERE id = ?", (question_id,)).fetchone()
+    return _question(db, found[0], row_key("question", question_id)) if found else None
 
 
-def _delete(db: Connection, row_id: RowId) -> RunId | None:
-    if row_id[2].startswith("question/"):
-        db.execute("DELETE FROM questions WHERE id = ?", (unquote(row_id[2].partition("/")[2]),))
-    query = (
-        "DELETE FROM rows WHERE service = ? AND part = ? AND key = ? RETURNING run_id, capability"
-    )
-    return next(((run_id, name) for run_id, name in db.execute(query, row_id).fetchall()), None)
+def summarise(db: Connection, touched: list[Owner]) -> None:
+    for service, key in {owner[:2]: None for owner in touched if owner.key.startswith("question/")}:
+        with skipping_the_unreadable(key):
+            _summarise_question(db, service, key)
+    for run in {(owner.run_id, owner.capability): None for owner in touched}:
+        with skipping_the_unreadable(run):
+            _summarise_run(db, run)
 
 
-def _store(db: Connection, row_id: RowId, value: bytes) -> RunId | None:
-    service, part, key = row_id
-    if key.startswith("entry/"):
-        _, capability, run_id, _ = map(unquote, key.split("/"))
-        run, value = (run_id, capability), b""
+def _latest(found: Iterable[Iterable[object]]) -> list[_Copy]:
+    """One copy of each row."""
+    latest: dict[tuple[str, str], _Copy] = {}
+    for copy in map(_Copy._make, found):
+        other = latest.get(name := (copy.service, copy.key))
+        latest[name] = max(copy, other, key=_rank) if other else copy
+    return list(latest.values())
+
+
+def _rank(copy: _Copy) -> tuple[tuple[float, ...], bool, int]:
+    stage: tuple[float, ...] = ()
+    match row := decode_row(copy.key, copy.body) if copy.body else None:
+        case RunRow() | JobRow():
+            revision = row.revision if isinstance(row, RunRow) else 0
+            stage = row.accepted_at, revision, *row.request.turn, row.outcome is not None
+        case QuestionRow():
+            stage = row.asked_at, row.state != "open"
+    return stage, not copy.deleted, copy.part
+
+
+def _views(copies: list[_Copy]) -> Iterator[RunView]:
+    """A run's calls and questions count in any partition, since they may not have moved yet."""
+    work = [copy for copy in copies if copy.key.startswith(("run/", "job/"))]
+    for own in work:
+        rest = {c.key: c.body for c in copies if c.service == own.service and c not in work}
+        yield from all_work(own.service, own.part, rest | {own.key: own.body})
+
+
+def _question(db: Connection, service: str, key: str) -> QuestionView | None:
+    for copy in _latest(db.execute(f"{_COPIES} WHERE service = ? AND key = ?", (service, key))):
+        return next(all_questions(service, copy.part, {key: copy.body}), None)
+    return None
+
+
+def _summarise_question(db: Connection, service: str, key: str) -> None:
+    if view := _question(db, service, key):
+        row = view.row
+        summary = row.id, service, row.queue, row.state, row.asked_at
+        db.execute("REPLACE INTO questions VALUES (?, ?, ?, ?, ?)", summary)
     else:
-        match row := decode_row(key, value):
-            case CallRow():
-                run = row.request.parent or "", row.workflow
-            case QuestionRow():
-                run = row.asker.call_id, row.asker.capability
-                summary = row.id, service, part, row.queue, row.state, row.asked_at
-                db.execute("REPLACE INTO questions VALUES (?, ?, ?, ?, ?, ?)", summary)
-            case RunRow() | JobRow() if isinstance(row, RunRow) or row.request.parent is None:
-                run = row.request.call_id, row.request.capability
-            case _:
-                return None
-    db.execute("REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?)", (*row_id, run[1], run[0], value))
-    return run
+        question_id = unquote(key.partition("/")[2])
+        db.execute("DELETE FROM questions WHERE id = ? AND service = ?", (question_id, service))
 
 
-def _summarise(db: Connection, run: RunId) -> None:
+def _summarise_run(db: Connection, run: tuple[str, str]) -> None:
     view = view_of(db, *run)
     if view is None:
         db.execute("DELETE FROM runs WHERE id = ? AND capability = ?", run)

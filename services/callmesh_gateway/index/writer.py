@@ -1,6 +1,6 @@
 """Applies Kafka's records to the index, and removes what Kafka no longer has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from sqlite3 import Connection
 
 from pydantic_core import to_json
@@ -11,89 +11,160 @@ from callmesh.protocol.letters import Handled
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Place, Record
 from callmesh.views.letters import open_letters
-from callmesh_gateway.index import runs
+from callmesh_gateway.index import events, gaps, rows
 from callmesh_gateway.index.database import skipping_the_unreadable
-from callmesh_gateway.index.events import Frame, add_event
+from callmesh_gateway.index.events import Frame
 
-# A state topic forgets a deletion after ten minutes, so an index that was away could miss one.
-_MAX_ABSENCE_SECONDS = 300.0
-_EDGE_SECONDS = 86_400.0
+# Half of the time for which each changelog keeps a tombstone. An index that was away for longer
+# could miss one.
+_MAX_ABSENCE_SECONDS = {"state": 300.0, "history": 1800.0}
+EDGE_SECONDS = 86_400.0
+
+# For partitions that are new to the index: the offsets to leave as a gap. Reading begins after it.
+GapChooser = Callable[[list[Place]], Mapping[Place, range]]
 
 
 class Writer:
+    """Each method is one transaction, which includes the positions that it moves."""
+
     def __init__(self, db: Connection, topics: Topics) -> None:
-        self._db = db
-        self._topics = topics
+        self.db = db
+        self.topics = topics
         self._logs = {topics.dlq: "letters", topics.handled: "handled", topics.audit: "audit"}
 
-    def resume(self, found: Mapping[str, TopicInfo], now: float) -> dict[Place, int]:
+    def positions(self) -> dict[Place, int]:
+        found = self.db.execute("SELECT topic, part, next FROM positions")
+        return {Place(topic, part): offset for topic, part, offset in found}
+
+    def resume(
+        self, found: Mapping[str, TopicInfo], now: float, choose_gaps: GapChooser = lambda _: {}
+    ) -> dict[Place, int]:
         """Where to go on reading. What came from a topic that is gone or was remade is dropped."""
-        with self._db as db:
-            for topic, topic_id, synced_at in db.execute(
-                "SELECT topic, topic_id, min(synced_at) FROM positions GROUP BY topic"
-            ).fetchall():
-                is_stale = self._topics.split(topic) and now - synced_at > _MAX_ABSENCE_SECONDS
-                if is_stale or topic not in found or found[topic].id != topic_id:
-                    self._forget(topic)
-            db.executemany(
-                "INSERT OR IGNORE INTO positions VALUES (?, ?, ?, 0, ?)",
-                [(*place, info.id, now) for info in found.values() for place in info.places],
-            )
-            return {
-                Place(t, p): n for t, p, n in db.execute("SELECT topic, part, next FROM positions")
-            }
+        query = "SELECT topic, topic_id, min(synced_at) FROM positions GROUP BY topic"
+        outdated = []
+        for topic, topic_id, synced_at in self.db.execute(query).fetchall():
+            changelog = rows.changelog_of(self.topics, topic)
+            is_stale = changelog and now - synced_at > _MAX_ABSENCE_SECONDS[changelog.lane]
+            if is_stale or topic not in found or found[topic].id != topic_id:
+                outdated.append(topic)
+        self.forget(outdated)
+        known = self.positions()
+        new = [place for info in found.values() for place in info.places if place not in known]
+        chosen = choose_gaps(new)
+        with self.db as db:
+            for place in new:
+                gap = chosen.get(place, range(0))
+                db.execute(
+                    "INSERT INTO positions VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                    (*place, found[place.topic].id, gap.stop, now, gap.start, gap.stop, len(gap)),
+                )
+        return self.positions()
 
     def apply(self, records: Iterable[Record]) -> list[Frame]:
+        """For records that follow all that are indexed from their partitions."""
         frames: list[Frame] = []
-        rows: dict[runs.RowId, bytes | None] = {}
-        reached: dict[tuple[str, int], int] = {}
-        with self._db as db:
+        changes = rows.Changes(self.topics)
+        reached: dict[Place, int] = {}
+        with self.db as db:
             for record in records:
-                part, key = record.partition or 0, record.key or b""
-                reached[record.topic, part] = record.offset + 1
-                with skipping_the_unreadable((record.topic, part, record.offset)):
-                    if record.topic == self._topics.events:
-                        frames.append(add_event(db, record))
+                reached[record.place] = record.offset + 1
+                with skipping_the_unreadable((*record.place, record.offset)):
+                    if record.topic == self.topics.events:
+                        frames.append(events.add_event(db, record))
                     elif record.topic in self._logs:
                         self._add_to_log(record)
-                    elif (owner := self._topics.split(record.topic)) and runs.is_wanted(key):
-                        rows[owner[0], part, key.decode()] = record.value
-            runs.apply_rows(db, rows)
+                    else:
+                        changes.add(record)
+            rows.apply_newer(db, changes, {gap.place for gap in gaps.every(db)})
             db.executemany(
                 "UPDATE positions SET next = ? WHERE topic = ? AND part = ?",
                 [(offset, *place) for place, offset in reached.items()],
             )
         return frames
 
+    def fill(self, place: Place, start: int, records: Sequence[Record]) -> None:
+        """`records` are all that the partition has from `start` to the end of its gap, in order."""
+        changes = rows.Changes(self.topics)
+        roots: set[str | None] = set()
+        with self.db as db:
+            for record in records:
+                with skipping_the_unreadable((*place, record.offset)):
+                    if place.topic == self.topics.events:
+                        roots.add(events.add_older_event(db, record))
+                    elif place.topic in self._logs:
+                        self._add_to_log(record)
+                    else:
+                        changes.add(record)
+            rows.apply_older(db, changes)
+            for root in filter(None, roots):
+                events.mark_tree(db, root)
+            is_closed = gaps.shrink(db, place, start, records[0].timestamp if records else None)
+            if is_closed and (changelog := rows.changelog_of(self.topics, place.topic)):
+                rows.forget_tombstones(db, changelog, place.partition)
+
+    def mark(self, roots: Iterable[str], max_events: int) -> None:
+        """Marks those of the trees that need it, and stops at the first to pass the bound."""
+        with self.db as db:
+            for root in roots:
+                if max_events > 0 and not events.is_marked(db, root):
+                    max_events -= events.mark_tree(db, root)
+
+    def seal_deletions(self) -> bool:
+        with self.db as db:
+            return rows.seal(db)
+
+    def drop_sealed(self, limit: int) -> bool:
+        """See `rows.py` for when this is safe. Whether none is left."""
+        if any(rows.changelog_of(self.topics, gap.place.topic) for gap in gaps.every(self.db)):
+            return False  # the record that a row moved to may be in the gap
+        with self.db as db:
+            return rows.drop_sealed(db, limit)
+
     def prune(self, beginnings: Mapping[Place, int], now: float) -> None:
         """Call it only when caught up: it also notes that the index is current."""
-        with self._db as db:
+        with self.db as db:
             for (topic, part), first in beginnings.items():
-                if topic == self._topics.events:
+                if topic == self.topics.events:
                     for table in "events", "executions":
                         db.execute(
                             f"DELETE FROM {table} WHERE part = ? AND position < ?", (part, first)
                         )
                 elif topic in self._logs:
                     db.execute(f"DELETE FROM {self._logs[topic]} WHERE position < ?", (first,))
-            db.execute("DELETE FROM edges WHERE seen_at < ?", (now - _EDGE_SECONDS,))
+            db.execute("DELETE FROM edges WHERE seen_at < ?", (now - EDGE_SECONDS,))
             db.execute("UPDATE positions SET synced_at = ?", (now,))
 
+    def forget(self, topics: Collection[str]) -> None:
+        """Drops what came from the topics, so that they are read afresh."""
+        with self.db as db:
+            db.executemany("DELETE FROM positions WHERE topic = ?", [(name,) for name in topics])
+            tables = [self._logs[topic] for topic in topics if topic in self._logs]
+            if self.topics.events in topics:
+                tables += "events", "executions", "unmarked_trees"
+            changelogs = list(filter(None, (rows.changelog_of(self.topics, t) for t in topics)))
+            if any(rows.changelog_of(self.topics, place.topic) for place in self.positions()):
+                for changelog in changelogs:
+                    rows.forget(db, changelog)
+            elif changelogs:  # emptying a table is far quicker than deleting its rows one by one
+                tables += "rows", "tombstones", "runs", "questions"
+            for table in tables:
+                db.execute(f"DELETE FROM {table}")
+
     def _add_to_log(self, record: Record) -> None:
-        db, value = self._db, record.value or b""
-        if record.topic == self._topics.audit:
+        db, value = self.db, record.value or b""
+        if record.topic == self.topics.audit:
             audit = Audit.model_validate_json(value)
             about = audit.action, audit.capability, audit.subject, audit.at
             body = audit.model_dump_json(exclude={"v", "type"})
             db.execute(
                 "REPLACE INTO audit VALUES (?, ?, ?, ?, ?, ?)", (record.offset, *about, body)
             )
-        elif record.topic == self._topics.handled:
+        elif record.topic == self.topics.handled:
             note = Handled.model_validate_json(value)
             handled = note.letter_id, record.offset, note.action
             db.execute("INSERT OR IGNORE INTO handled VALUES (?, ?, ?)", handled)
         else:
-            (letter,) = open_letters(self._topics, [record])
+            (letter,) = open_letters(self.topics, [record])
             db.execute(
                 "INSERT OR IGNORE INTO letters VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                 (
@@ -102,11 +173,3 @@ class Writer:
                     to_json(letter.as_json()).decode(),
                 ),
             )
-
-    def _forget(self, topic: str) -> None:
-        if owner := self._topics.split(topic):
-            runs.forget_service(self._db, owner[0])
-        else:
-            for table in [self._logs[topic]] if topic in self._logs else ["events", "executions"]:
-                self._db.execute(f"DELETE FROM {table}")
-        self._db.execute("DELETE FROM positions WHERE topic = ?", (topic,))

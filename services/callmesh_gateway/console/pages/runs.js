@@ -11,7 +11,7 @@ export async function runs({ query, signal }) {
   async function load() {
     const asked = JSON.stringify(filter);
     const page = await get("runs", { ...filter, children: Boolean(filter.capability || filter.search) }, signal);
-    if (asked === JSON.stringify(filter)) redraw(list, [page.runs.map(cellsOf), page.next, asked], () => draw(page, filter));
+    if (asked === JSON.stringify(filter)) redraw(list, [page.runs.map(cellsOf), page.next, Boolean(page.indexing), asked], () => draw(page, filter));
   }
   function choose(name, value) {
     Object.assign(filter, { [name]: value, before: null });
@@ -31,7 +31,8 @@ export async function runs({ query, signal }) {
 
 const cellsOf = (run) => [run.run_id, run.status, ago(run.started_at), run.detail];
 
-function draw({ runs, next }, filter) {
+function draw({ runs, next, indexing }, filter) {
+  if (!runs.length && indexing) return empty("No run found yet", "Older runs are still being indexed.");
   if (!runs.length) {
     return Object.values(filter).some(Boolean)
       ? empty("No run matches", "A search matches the start of an id. An ended run is kept for a day, by default.")
