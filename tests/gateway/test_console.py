@@ -135,3 +135,16 @@ def test_the_map_pauses_a_capability_and_a_reader_cannot(visit):
     expect(button(visit("", READER), "Pause add")).to_be_disabled()
     expect(visit("", "wrong").get_by_text("That token was not accepted.")).to_be_visible()
     expect(visit("runs/nothing").get_by_text("there is no run nothing")).to_be_visible()
+
+
+def test_a_notice_shows_for_as_long_as_older_records_are_being_indexed(visit):
+    def with_progress(route):
+        indexing = {"done": 0.427, "records_left": 1000}
+        route.fulfill(json=route.fetch().json() | {"indexing": indexing})
+
+    page = visit("runs")
+    page.route("**/api/counts*", with_progress)
+    notice = page.get_by_text("Still indexing older records: 42% done")
+    expect(notice).to_be_visible()
+    page.unroute("**/api/counts*")
+    expect(notice).to_be_hidden()
