@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ from callmesh_gateway.index import gaps
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.events import frames_after, is_marked
 from callmesh_gateway.index.runs import question_of, view_of
-from callmesh_gateway.older_records import newest_within
+from callmesh_gateway.older_records import far_behind, newest_within
 from gateway.logs import HISTORY, STATE, TOPICS, Follower, Logs, question_row, run_row
 
 EVENTS = Place(TOPICS.events, 0)
@@ -230,6 +231,15 @@ def test_a_window_of_large_records_keeps_only_the_newest():
     assert (start, [record.offset for record in kept]) == (31, [40, 50])
 
 
+def test_a_kept_index_that_is_far_behind_on_events_begins_them_afresh():
+    logs = Logs(TOPICS.events, TOPICS.audit, HISTORY)
+    cluster = SimpleNamespace(
+        settings=SimpleNamespace(topics=TOPICS), ends=lambda places: dict.fromkeys(places, 10**6)
+    )
+    positions = {EVENTS: 0, Place(TOPICS.audit, 0): 10**6 - 5, Place(HISTORY, 0): 0}
+    assert far_behind(cluster, positions, logs.sources()) == [TOPICS.events]
+
+
 def test_history_is_kept_when_only_state_may_have_missed_a_deletion(follow):
     logs = Logs()
     logs.write(STATE, 0, "run/c/open", run_row("open"))
@@ -243,3 +253,34 @@ def test_history_is_kept_when_only_state_may_have_missed_a_deletion(follow):
     assert index.table("questions") == []
     index.writer.resume(logs.sources(), 3600)
     assert index.table("runs") == index.table("rows") == []
+
+
+def test_a_deleted_row_is_kept_while_the_record_that_it_moved_to_may_be_in_a_gap(follow):
+    logs = Logs(STATE)
+    index = follow(logs)
+    logs.write(STATE, 0, "run/c/r", run_row("r"))
+    logs.write(STATE, 0, "run/c/r", None)
+    logs.write(HISTORY, 0, "run/c/r", run_row("r", "completed"))
+    index.read(Place(STATE, 0))
+    index.check()  # finds the new topic, and leaves its record for later
+    index.check()
+    index.tidy()
+    assert index.table("runs", "id") == [("r",)]
+    index.finish()
+    assert index.table("runs", "status") == [("completed",)]
+
+
+def test_a_row_that_moves_twice_is_kept_though_compaction_took_the_record_between(follow):
+    logs = Logs(STATE, HISTORY)
+    index = follow(logs)
+    logs.write(HISTORY, 0, "run/c/r", run_row("r", "failed"))
+    logs.write(HISTORY, 0, "run/c/r", None)  # it is retried, and compaction takes its open row
+    index.read(Place(HISTORY, 0))
+    index.check()
+    logs.write(STATE, 0, "run/c/r", None)
+    logs.write(HISTORY, 0, "run/c/r", run_row("r", "completed", revision=1))
+    index.read(Place(STATE, 0))
+    index.tidy()
+    assert index.table("runs", "id") == [("r",)]
+    index.finish()
+    assert index.table("runs", "status") == [("completed",)]
