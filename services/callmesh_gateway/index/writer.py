@@ -75,7 +75,8 @@ class Writer:
                         self._add_to_log(record)
                     else:
                         changes.add(record)
-            rows.apply_newer(db, changes, {gap.place for gap in gaps.every(db)})
+            if changes.values or changes.deleted:
+                rows.apply_newer(db, changes, {gap.place for gap in gaps.every(db)})
             db.executemany(
                 "UPDATE positions SET next = ? WHERE topic = ? AND part = ?",
                 [(offset, *place) for place, offset in reached.items()],
