@@ -1,6 +1,7 @@
 """What the routes share: the index, the client, and the actions that several of them take."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -12,8 +13,9 @@ from typing import Any, Self, TypeVar
 
 from starlette.exceptions import HTTPException
 
-from callmesh.client import Client, Handle
-from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS, Inspector, Located
+from callmesh.client import Handle
+from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS, Located
+from callmesh.operator_client import OperatorClient
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.json_schema import check_against
 from callmesh.protocol.messages import Failure, Outcome, Result
@@ -25,8 +27,9 @@ from callmesh.views.runs import RunView
 from callmesh_gateway.access import User
 from callmesh_gateway.backlog import Backlog
 from callmesh_gateway.feed import Feed, Registry
+from callmesh_gateway.index import gaps
 from callmesh_gateway.index.database import Database
-from callmesh_gateway.index.events import Frame, refusal_of
+from callmesh_gateway.index.events import Frame, first_event_at, is_marked, refusal_of
 from callmesh_gateway.index.runs import view_of
 from callmesh_gateway.viewers import MAX_VIEWERS, Subtree, Viewers
 
@@ -34,6 +37,8 @@ T = TypeVar("T")
 
 _INDEXING_SECONDS = 5.0
 _SKEW_SECONDS = 1.0
+# An agent's events are sent at once, so they can be written before its call's first event is.
+_EARLY_EVENT_SECONDS = 5.0
 _LOOK_SECONDS = 0.02, 0.25
 
 
@@ -66,12 +71,14 @@ class Gateway:
     feed: Feed
     backlog: Backlog
 
-    def __init__(self, settings: Settings, client: Client, database: Database) -> None:
+    def __init__(self, settings: Settings, operator: OperatorClient, database: Database) -> None:
         self.settings = settings
-        self.client = client
+        self.operator = operator
+        self.client = operator.client
         self.database = database
-        self.inspector: Inspector = client._inspector
+        self.inspector = operator.inspector
         self.registry = Registry()
+        self._opened_at = time.time()
         self._loop = asyncio.get_running_loop()
         self.viewers = Viewers(database, lambda: self.feed.current_at)
 
@@ -79,8 +86,8 @@ class Gateway:
     @asynccontextmanager
     async def open(cls, settings: Settings, index: Path) -> AsyncIterator[Self]:
         database = Database(index)
-        async with Client._from(settings) as client:
-            self = cls(settings, client, database)
+        async with OperatorClient.open(settings) as operator:
+            self = cls(settings, operator, database)
             self.feed = Feed(self.inspector.cluster, database, self._hand_over)
             self.backlog = Backlog(self.inspector, database)
             sampling = asyncio.create_task(self.backlog.sample_forever(self.registry))
@@ -108,11 +115,32 @@ class Gateway:
             raise HTTPException(404, f"no service offers {capability}")
         return found
 
-    def run(self, run_id: str, capability: str | None = None) -> Run:
-        if run := self._find(run_id, capability):
-            return run
+    def progress(self) -> gaps.Progress | None:
+        """None unless older records are being indexed."""
+        return gaps.progress(self.database.db)
+
+    def why_it_may_lack(self, what: str) -> HTTPException | None:
+        """The answer to give in place of 404, if Kafka may have a row that the index does not."""
         if not self.feed.is_current:
-            raise HTTPException(503, "the index is behind Kafka, and does not have that run yet")
+            return HTTPException(
+                503, f"the index is behind Kafka, and does not have that {what} yet"
+            )
+        db, events = self.database.db, self.settings.topics.events
+        if (progress := self.progress()) and any(g.place.topic != events for g in gaps.every(db)):
+            return _still_indexing(progress, what)
+        return None
+
+    def run(self, run_id: str, capability: str | None = None) -> Run:
+        # Asked first, since the index may become complete just after a look-up has failed.
+        progress, doubt = self.progress(), self.why_it_may_lack("run")
+        run = self._find(run_id, capability)
+        if run and not run.view and progress and run.began < self._opened_at:
+            # Only its audit record is indexed. It may have ended long ago, so it is not `pending`.
+            raise _still_indexing(progress, "run")
+        if run:
+            return run
+        if doubt:
+            raise doubt
         raise HTTPException(404, f"there is no run {run_id}; an ended one is kept for the window")
 
     async def ended(self, run: Run, seconds: float) -> Run:
@@ -127,8 +155,35 @@ class Gateway:
     def events(self, run: Run, after: int = -1) -> AsyncGenerator[list[Frame], None]:
         if self.viewers.count >= MAX_VIEWERS:
             raise HTTPException(429, f"{MAX_VIEWERS:,} viewers are connected", {"Retry-After": "5"})
-        tree = Subtree(run.root, run.id, run.capability, run.began - CLOCK_MARGIN_SECONDS)
-        return self.viewers.follow(tree, after, has_ended=run.has_ended)
+
+        def if_indexed() -> tuple[Subtree, bool] | None:
+            is_complete = self.feed.has_begun and self.progress() is None
+            # A run that seemed to be pending can turn out to be an old one, of the same key.
+            now = run if run.view else self._find(run.id, run.capability) or run
+            if not (is_complete or self._has_events_of(now)):
+                return None
+            since = now.began - CLOCK_MARGIN_SECONDS
+            return Subtree(now.root, now.id, now.capability, since), now.has_ended
+
+        return self.viewers.follow_once_indexed(if_indexed, after)
+
+    def _has_events_of(self, run: Run) -> bool:
+        """Whether they are all indexed and marked. If not, it asks the feed to do those first."""
+        db = self.database.db
+        # Without a row, only an event that follows the request shows that the run is a new one.
+        since = run.began - (CLOCK_MARGIN_SECONDS if run.view else _SKEW_SECONDS)
+        latest = run.began + _SKEW_SECONDS if run.view else math.inf
+        first_at = first_event_at(db, run.root, run.id, since, latest)
+        if not self.feed.has_begun or (first_at is None and not run.view):
+            return False
+        start = since if first_at is None else first_at - _EARLY_EVENT_SECONDS
+        if gap := gaps.hiding_events(db, self.settings.topics.events, run.root, start):
+            self.feed.wishes.partitions.append(gap.place)
+            return False
+        if not is_marked(db, run.root):
+            self.feed.wishes.trees.append(run.root)
+            return False
+        return True
 
     def _began(self, run_id: str) -> dict[str, float]:
         """When each capability's run of that id was accepted, or else asked for."""
@@ -154,7 +209,7 @@ class Gateway:
 
     async def record(self, user: User, action: str, **about: str | None) -> None:
         audit = Audit(at=time.time(), by=user.name, action=action, **about)
-        await self.client._send(Record(self.settings.topics.audit, 0, None, audit.encode()))
+        await self.operator.send(Record(self.settings.topics.audit, 0, None, audit.encode()))
 
     async def start(
         self, user: User, capability: str, value: Any, key: str | None, timeout: float | None = None
@@ -168,6 +223,8 @@ class Gateway:
             await asyncio.to_thread(check_against, offer.input_schema, value, "the input")
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
+        # Only among the runs that are indexed. Workers make a key idempotent, and this check only
+        # spares callers an ambiguous id, which is no reason to refuse work while the index fills.
         if other := self._began(run_id).keys() - {capability}:
             raise HTTPException(409, f"that key is in use for {min(other)}: choose another")
         await self.record(user, "start", capability=capability, subject=run_id)
@@ -185,9 +242,16 @@ class Gateway:
             offer = self.offer(run.capability)
             place = offer.service, offer.partition_for(run.id)
         await self.record(user, action, capability=run.capability, subject=run.id, detail=detail)
-        handle = self.client.handle(run.id, run.capability)
-        handle._place = Located(*place, run.capability, run.id, run.view)
-        return handle
+        return self.operator.handle_at(Located(*place, run.capability, run.id, run.view))
+
+
+def _still_indexing(progress: gaps.Progress, what: str) -> HTTPException:
+    return HTTPException(
+        503,
+        f"older records are still being indexed ({math.floor(progress.done * 100)}% done), "
+        f"and that {what} may be among them: try again later",
+        {"Retry-After": "5"},
+    )
 
 
 async def until(condition: Callable[[], T | None], seconds: float) -> T | None:

@@ -17,6 +17,7 @@ from callmesh_gateway.api.common import (
     Body,
     EventStream,
     Id,
+    Indexing,
     Limit,
     Mesh,
     Reveal,
@@ -58,6 +59,7 @@ class RunDetail(RunSummary):
 class RunPage(BaseModel):
     runs: list[RunSummary]
     next: str | None = Field(description="Pass it as `before`, for the next page")
+    indexing: Indexing | None = Field(description="Null once older records are indexed too")
 
 
 class NewRun(Body):
@@ -148,6 +150,7 @@ async def list_runs(
     wanted = RunFilter(search, set(status or ()), capability, children, cursor)
 
     def read(db: Connection) -> RunPage:
+        indexing = Indexing.of(mesh)  # first, so that null means that the page is complete
         rows = newest_runs(db, wanted, limit + 1)
         runs = [
             RunSummary(
@@ -155,7 +158,8 @@ async def list_runs(
             )
             for row in rows[:limit]
         ]
-        return RunPage(runs=runs, next=str(Cursor.of(rows[-2])) if len(rows) > limit else None)
+        after = str(Cursor.of(rows[-2])) if len(rows) > limit else None
+        return RunPage(runs=runs, next=after, indexing=indexing)
 
     return await mesh.read(read)
 
@@ -216,7 +220,7 @@ async def retry_run(mesh: Mesh, user: Who, run: TheRun) -> None:
         raise HTTPException(409, "only a workflow's failed run, at the top of its tree, is retried")
     handle = await mesh.steer(user, "retry", run)
     message = RetryRun(capability=run.capability, call_id=run.id, revision=row.revision)
-    await handle._steer(await handle._locate(), message)
+    await mesh.operator.send_control(handle, message)
 
 
 def _open(run: Run) -> Run:
