@@ -16,7 +16,7 @@ RUN python -m venv --without-pip /opt/callmesh/venv \
     && /build/tools/bin/uv pip install --quiet --compile-bytecode --link-mode copy \
        --python /opt/callmesh/venv --constraint requirements.lock ".[$EXTRAS]"
 # With the model inside, a container starts in seconds and needs no route to a model hub.
-RUN mkdir -p /opt/callmesh/cache /opt/callmesh/data \
+RUN mkdir -p /opt/callmesh/cache /opt/callmesh/data /opt/callmesh/state \
     && case "$EXTRAS" in *triage*) callmesh triage prepare ;; esac \
     && chmod -R a+rX /opt/callmesh
 
@@ -27,6 +27,7 @@ COPY --from=build --chown=10001 /opt/callmesh /opt/callmesh
 ENV PATH=/opt/callmesh/venv/bin:$PATH \
     HF_HOME=/opt/callmesh/models \
     CALLMESH_CACHE_DIR=/opt/callmesh/cache \
+    CALLMESH_STATE_DIR=/opt/callmesh/state \
     CALLMESH_LOG_FORMAT=json \
     CALLMESH_METRICS_HOST=0.0.0.0 \
     CALLMESH_METRICS_PORT=9464

@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench demo test test-full test-newest simulate chaos chaos-controls drills lint schemas lock
+.PHONY: setup bench bench-scale demo test test-full test-newest simulate chaos chaos-controls drills lint schemas lock
 
 setup: .venv/.installed
 
@@ -92,6 +92,13 @@ bench: setup .tools/peers/.installed .tools/peer-servers/.installed
 	$(BIN)/python -m benchmarks.triage_quality $(if $(BANKING77),"$(BANKING77)")
 	$(BIN)/python -m benchmarks.side_by_side $(if $(CHART),--chart "$(CHART)")
 	$(BIN)/python -m benchmarks.waiting
+
+# Whether cost follows open work. It takes about an hour.
+bench-scale: setup
+	$(BIN)/python -m benchmarks.scale.stuck
+	$(BIN)/python -m benchmarks.scale.history
+	$(BIN)/python -m benchmarks.scale.sleepers
+	$(BIN)/python -m benchmarks.scale.stores
 
 .tools/peers/.installed: benchmarks/side_by_side/peers.txt | $(UV)
 	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)

@@ -25,6 +25,7 @@ x-worker: &worker
   environment: *settings
   depends_on:
     provision: {condition: service_completed_successfully}
+  volumes: ["state:/opt/callmesh/state"]  # a cache of Kafka; each worker locks a folder of its own
   stop_grace_period: 35s  # handlers get 25, and then the worker hands over
   healthcheck:
     <<: *health
@@ -156,5 +157,6 @@ services:
 
 volumes:
   kafka:
+  state:
   helpdesk:
   prometheus:

@@ -15,7 +15,8 @@ from benchmarks.side_by_side import workload
 from benchmarks.side_by_side.measuring import Case, drive
 from benchmarks.side_by_side.on_callmesh import client_of, submitting_by, worker_of, workers
 from callmesh.kafka.cluster import Cluster
-from callmesh.kafka.reader import from_beginning, read_all
+from callmesh.kafka.floors import state_starts
+from callmesh.kafka.reader import read_all
 from callmesh.launch import Launcher
 from callmesh.local.broker import LocalBroker
 
@@ -37,8 +38,7 @@ class Sample(NamedTuple):
 def take_sample(launcher: Launcher, cluster: Cluster) -> Sample:
     """Reads the supervisor's changelog as a new owner would."""
     began, keys, records = time.perf_counter(), set(), 0
-    topic = launcher.settings.topics.of("supervisor", "state")
-    for record in read_all(cluster, from_beginning(cluster, topic)):
+    for record in read_all(cluster, state_starts(cluster, "supervisor")):
         records += 1
         (keys.discard if record.value is None else keys.add)((record.partition, record.key))
     took = time.perf_counter() - began

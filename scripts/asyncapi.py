@@ -30,6 +30,7 @@ _CHANNELS = {
             "release",
             "probe",
             "query",
+            "call_closed",
         ),
         _BOTH,
     ),

@@ -19,11 +19,13 @@ from callmesh.settings import Settings
 @contextmanager
 def workers(brokers: str, **settings: Any) -> Iterator[Launcher]:
     """In a namespace of their own."""
-    chosen = Settings(brokers=brokers, namespace=f"bench-{uuid.uuid4().hex[:8]}", **settings)
+    namespace = f"bench-{uuid.uuid4().hex[:8]}"
     targets = {name: f"{services.__name__}:{name}" for name in ("supervisor", *workload.STEPS)}
-    with tempfile.TemporaryDirectory() as logs, Launcher(chosen, say, Path(logs)) as launcher:
-        launcher.start_workers(targets, {})
-        yield launcher
+    with tempfile.TemporaryDirectory() as folder:
+        chosen = Settings(brokers=brokers, namespace=namespace, state_dir=folder, **settings)
+        with Launcher(chosen, say, Path(folder)) as launcher:
+            launcher.start_workers(targets, {})
+            yield launcher
 
 
 def worker_of(launcher: Launcher, service: str) -> psutil.Process:

@@ -60,6 +60,15 @@ groups:
         annotations:
           summary: "A call to {{ $labels.capability }} has been open for over 15 minutes."
 
+      - alert: CallmeshCapabilityFull
+        expr: max by (capability, waits_for) (callmesh_capability_full) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.capability }} is full, and its work waits for {{ $labels.waits_for }}.
+            Run `callmesh doctor`.
+
       - alert: CallmeshBacklog
         expr: >-
           sum by (service) (rate(callmesh_topic_wait_seconds_sum[5m]))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 
 from callmesh.kafka.cluster import Cluster, TopicInfo
 from callmesh.kafka.reader import Reader
-from callmesh.operator_client import has_reached
 from callmesh.protocol.records import Place
 from callmesh_gateway.index.rows import changelog_of
 from callmesh_gateway.index.writer import Writer
@@ -43,7 +42,7 @@ class Upkeep:
 
     def step(self, reader: Reader) -> None:
         """Call it when all that the reader has returned is indexed."""
-        is_safe = self._ends is not None and has_reached(reader, self._ends)
+        is_safe = self._ends is not None and reader.has_reached(self._ends)
         if is_safe and self._writer.drop_sealed(_DROPPED_AT_ONCE):
             self._ends = None
         if reader.caught_up and time.monotonic() > self._prune_at:

@@ -4,16 +4,15 @@ This is the only module through which the gateway depends on the library's priva
 is not exported, and can change in any release.
 """
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
 from callmesh.client import Client, Handle
 from callmesh.core.state.directory import Directory
 from callmesh.kafka.inspector import Inspector, Located
-from callmesh.kafka.reader import Reader
 from callmesh.protocol.messages import Addressed
-from callmesh.protocol.records import Place, Record
+from callmesh.protocol.records import Record
 from callmesh.settings import Settings
 
 
@@ -43,11 +42,6 @@ class OperatorClient:
     async def send_control(self, handle: Handle[Any], message: Addressed) -> None:
         """Sends a message for which a handle has no method, to the partition that owns its run."""
         await handle._steer(await handle._locate(), message)
-
-
-def has_reached(reader: Reader, offsets: Mapping[Place, int]) -> bool:
-    """Whether the reader has returned every committed record before those offsets."""
-    return all(reader._reached[place] >= offset for place, offset in offsets.items())
 
 
 def last_heard(directory: Directory) -> dict[str, float]:

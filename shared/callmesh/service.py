@@ -53,7 +53,8 @@ class _BatchDecorator(Protocol[In, Out]):
 class Service:
     """Handlers that are deployed together: one consumer group, with any number of workers.
 
-    A worker takes no new requests while `max_active_runs` of its runs have calls out.
+    A worker begins and wakes no more runs of a workflow while `max_active_runs` of them have calls
+    out. The rest wait on disk, or in Kafka.
     """
 
     def __init__(self, name: str, *, max_active_runs: int = 2048) -> None:

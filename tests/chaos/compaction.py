@@ -1,4 +1,4 @@
-"""Makes Kafka compact the state topics now, and sees that it has."""
+"""Makes Kafka compact the changelogs now, and sees that it has."""
 
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 
@@ -26,10 +26,13 @@ def compact(rig: Rig) -> str:
         gone = before - sample()
         return gone if {partition for partition, _ in gone} == spans.keys() else None
 
-    before, usual = sample(), _read_config(rig, state)
-    _configure(rig, _EAGER)
+    before = sample()
+    usual = {c: _read_config(rig, f"{rig.namespace}.supervisor.{c}") for c in ("state", "history")}
+    for changelog in usual:
+        _configure(rig, changelog, _EAGER)
     gone = rig.wait_for("the cleaner", removed)
-    _configure(rig, {name: usual[name].value for name in _EAGER})
+    for changelog, config in usual.items():
+        _configure(rig, changelog, {name: config[name].value for name in _EAGER})
     return f"{len(gone):,} of the supervisor's newest {len(before):,} state records are gone"
 
 
@@ -38,14 +41,14 @@ def _read_config(rig: Rig, topic: str) -> dict[str, ConfigEntry]:
     return rig.fleet.admin.describe_configs([resource])[resource].result()
 
 
-def _configure(rig: Rig, config: dict[str, str]) -> None:
+def _configure(rig: Rig, changelog: str, config: dict[str, str]) -> None:
     entries = [
         ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
         for name, value in config.items()
     ]
     resources = [
         ConfigResource(
-            ResourceType.TOPIC, f"{rig.namespace}.{s}.state", incremental_configs=entries
+            ResourceType.TOPIC, f"{rig.namespace}.{s}.{changelog}", incremental_configs=entries
         )
         for s in SERVICES
     ]

@@ -14,8 +14,6 @@ from chaos.rig import Rig
 
 GROUP_TIMEOUT_SECONDS = 6
 USUAL_WORKERS = 2
-# Faster, and seven processes on two cores queue for seconds, which is no part of a recovery.
-TIMED_RATE = 30
 
 
 class Faults:
@@ -24,19 +22,17 @@ class Faults:
         self._rig, self._fleet, self._cluster, self._chance = rig, rig.fleet, cluster, chance
 
     def kill(self, service: str) -> str:
-        """The one fault that starts from calm, so that its recovery can be timed."""
-        traffic = self._rig.traffic
-        usual, traffic.rate = traffic.rate, min(traffic.rate, TIMED_RATE)
-        self._rig.wait_for_calm()
+        """At the full rate of tickets, and timed."""
         owners = self._rig.wait_for("a stable group", lambda: self._fleet.owners(service))
         victim, killed_at = self._pick(service), time.monotonic()
         self._fleet.kill(service, victim)
-        self._fleet.start(service)
+        disk = self._replace(service)
         partitions = owners[victim.name]
         seconds = self._rig.wait_for_service(service, partitions, killed_at)
         self.recoveries[service].append(seconds)
-        traffic.rate = usual
-        return f"{victim.name}; partitions {sorted(partitions)} served again in {seconds:.1f} s"
+        return (
+            f"{victim.name}{disk}; partitions {sorted(partitions)} served again in {seconds:.1f} s"
+        )
 
     def stall(self, service: str) -> str:
         self._rig.wait_for_groups()
@@ -62,7 +58,7 @@ class Faults:
         for worker in list(self._fleet.workers[service]):
             self._rig.wait_for_groups()
             self._fleet.stop(service, worker)
-            self._fleet.start(service)
+            self._replace(service)
         return f"every worker of {service}, by SIGTERM"
 
     def kill_broker(self, service: str | None) -> str:
@@ -73,13 +69,27 @@ class Faults:
         time.sleep(seconds)
         if service:
             self._fleet.kill(service, self._pick(service))
-            self._fleet.start(service)
+            self._replace(service)
         broker.start()
         self._rig.wait_for("every replica to be in sync", self._is_in_sync)
         return f"node {node + 1} for {seconds:.1f} s" + (f", and one {service}" if service else "")
 
     def compact(self, _: None) -> str:
         return compaction.compact(self._rig)
+
+    def _replace(self, service: str) -> str:
+        """Starts a worker. Half of the time, the disk that it would have found is gone."""
+        is_wiped = self._chance.random() < 0.5
+        if is_wiped:
+            self._fleet.wipe_idle_disks(service)
+        self._fleet.start(service)
+        return ", with its disk" if is_wiped else ""
+
+    def wipe(self, service: str) -> str:
+        """Under a worker that goes on running."""
+        victim = self._pick(service)
+        self._fleet.wipe_disk(victim)
+        return f"the disk of {victim.name}"
 
     def _pick(self, service: str):
         return self._chance.choice(self._fleet.workers[service])

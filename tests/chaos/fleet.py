@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -31,6 +32,9 @@ class Fleet:
         self._namespace, self._folder = namespace, folder
         self._followed: dict[str, tuple[int, set[int]]] = {}
         self._numbers = itertools.count(1)
+        self._disks: dict[Child, Path] = {}
+        self._idle_disks: dict[str, list[Path]] = {service: [] for service in SERVICES}
+        self.wiped = 0
         self._env = clean_environment() | env
         self._env |= {
             "CALLMESH_BROKERS": address,
@@ -48,14 +52,33 @@ class Fleet:
         name = f"{service}-{next(self._numbers)}"
         command = [sys.executable, "-m", "callmesh", "worker", f"chaos.workload:{service}"]
         log = self._folder / f"{name}.log"
-        self.workers[service].append(Child(command, name=name, env=self._env, log=log))
+        idle = self._idle_disks[service]
+        disk = idle.pop() if idle else self._folder / f"disk-of-{name}"
+        worker = Child(
+            command, name=name, env=self._env | {"CALLMESH_STATE_DIR": str(disk)}, log=log
+        )
+        self.workers[service].append(worker)
+        self._disks[worker] = disk
+
+    def wipe_disk(self, worker: Child) -> None:
+        self._wipe(self._disks[worker])
+
+    def wipe_idle_disks(self, service: str) -> None:
+        for disk in self._idle_disks[service]:
+            self._wipe(disk)
+
+    def _wipe(self, disk: Path) -> None:
+        self.wiped += disk.exists()
+        shutil.rmtree(disk, ignore_errors=True)
 
     def kill(self, service: str, worker: Child) -> None:
         self.workers[service].remove(worker)
+        self._idle_disks[service].append(self._disks.pop(worker))
         worker.kill()
 
     def stop(self, service: str, worker: Child) -> None:
         self.workers[service].remove(worker)
+        self._idle_disks[service].append(self._disks.pop(worker))
         worker.stop(STOP_SECONDS)
         # 1 is a worker that lost its group or its broker while stopping, and said so.
         if worker.poll() not in (0, 1):

@@ -32,7 +32,7 @@ def _for_each_service(**counts: int) -> dict[tuple[str, str | None], int]:
 FULL = Plan(
     tickets=50_000,
     rate=90,
-    faults=_for_each_service(kill=7, stall=5, scale=6, roll=2, kill_broker=1)
+    faults=_for_each_service(kill=7, stall=5, scale=6, roll=2, kill_broker=1, wipe=2)
     | {("kill_broker", None): 3, ("compact", None): 5},
 )
 SHORT = Plan(
@@ -45,6 +45,7 @@ SHORT = Plan(
         ("roll", "agents"): 1,
         ("kill_broker", None): 1,
         ("compact", None): 1,
+        ("wipe", "supervisor"): 1,
     },
 )
 
@@ -86,6 +87,7 @@ def soak(plan: Plan, seed: int) -> list[float]:
 def _report(planned: list, faults: Faults, rig: Rig) -> None:
     kinds = Counter(kind for kind, _ in planned)
     say(f"{len(planned)} faults: " + ", ".join(f"{n} {kind}" for kind, n in kinds.most_common()))
+    say(f"{rig.fleet.wiped} disks were wiped")
     for cause, count in rig.fleet.fresh_starts().most_common():
         say(f"Workers started afresh {count} times for: {cause}")
     for service, seconds in faults.recoveries.items():

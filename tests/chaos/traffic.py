@@ -13,7 +13,7 @@ from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 
 from chaos import topics
 
-PARTITIONS = 3  # one for each worker at most; every one costs three brokers work in each commit
+PARTITIONS = 6
 INVALID = (b"not JSON", b'{"id": "no-value", "turn": 1}', b"\xff\xfe", b"[]", None)
 
 

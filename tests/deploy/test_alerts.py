@@ -18,6 +18,7 @@ HEALTHY = {
     f'callmesh_open_runs{{{LABELS},state="held"}}': "0x25 3x4",
     f'callmesh_open_runs{{{LABELS},state="parked"}}': "0x27 3x2",  # in the middle of a deploy
     f"callmesh_breaker_open{{{LABELS}}}": "0x28 1x1",
+    f'callmesh_capability_full{{{LABELS},waits_for="d"}}': "_x25 1x4",  # a burst
     f"callmesh_oldest_pending_age_seconds{{{LABELS}}}": "30x30",
     f"callmesh_topic_wait_seconds_sum{{{LABELS}}}": "0+100x30",
     f"callmesh_topic_wait_seconds_count{{{LABELS}}}": "0+100x30",
@@ -36,6 +37,7 @@ FAULTS = [
     ("CallmeshRunsParked", '"parked"', "1x30"),
     ("CallmeshBreakerOpen", "breaker_open", "1x30"),
     ("CallmeshWorkWaitsTooLong", "oldest_pending", "0+60x30"),
+    ("CallmeshCapabilityFull", "capability_full", "1x30"),
     ("CallmeshBacklog", "wait_seconds_sum", "0+9000x30"),
     ("CallmeshCommitsSlow", 'le="1"', "0+50x30"),
 ]

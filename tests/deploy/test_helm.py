@@ -116,6 +116,17 @@ def test_a_part_can_override_a_default_with_nothing(render):
     assert '"callmesh.tickets"' in json.dumps(objects["ScaledObject", "mesh-supervisor"])
 
 
+def test_each_worker_has_a_volume_for_its_store(render):
+    shared = {"hostPath": {"path": "/var/lib/callmesh"}}
+    objects = render({"services": {"judge": {"stateVolume": shared}}})
+    for name, source in ("supervisor", {"emptyDir": {}}), ("judge", shared):
+        spec = pod(objects, name)
+        (container,) = spec["containers"]
+        assert {"name": "state", **source} in spec["volumes"]
+        mount = {"name": "state", "mountPath": variables(container)["CALLMESH_STATE_DIR"]}
+        assert mount in container["volumeMounts"]
+
+
 def test_a_value_stays_text(render):
     text = 'a: "b"\n  - c # d'
     objects = render(LEAST, {"defaults": {"env": {"NOTE": text}}})

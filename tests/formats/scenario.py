@@ -1,6 +1,6 @@
 """Services whose stored records are kept as samples. Their behaviour must never change.
 
-To sample a new format version, from `tests/`: python -m formats.scenario formats/v2/log.jsonl
+To sample a new format version, from `tests/`: python -m formats.scenario formats/v3/log.jsonl
 """
 
 import asyncio
@@ -10,10 +10,12 @@ from pathlib import Path
 
 from callmesh import Capability, Reserve, Retry, Service, TerminalError, Topic, Unavailable
 from callmesh.protocol.audit import Audit
+from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import Handled
-from callmesh.protocol.messages import Cancel, RetryRun
+from callmesh.protocol.messages import CallClosed, Cancel, Query, RetryRun
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Heartbeat, Pause
+from callmesh.protocol.rows import DeferredRow, ForwardRow
 from callmesh.testing import Mesh
 
 step = Capability("step", str, str)
@@ -152,6 +154,25 @@ async def leave_work_in_every_state(mesh):
     mesh._log.append([Record(topics.audit, None, None, audit.encode())])
 
 
+async def _add_format_2(mesh):
+    """A query and its report, and what a resize and a takeover can leave."""
+    topics, address = mesh._log.topics, ReplyAddress(topic="callmesh.replies", partition=999)
+    for query in Query(call_id="list", census=True), Query(call_id="find", ids=["done-a"]):
+        record = Record("callmesh.supervisor.control", 0, b"query", query.encode())
+        mesh._log.append([record._replace(headers=address.request_headers())])
+    mesh._control("supervisor", 0, CallClosed(capability="step", call_id="moved"))
+    await mesh.advance()
+    cancel = Cancel(capability="story", call_id="deferred")
+    rows = {
+        "forward/question": ForwardRow(partition=1, expires_at=mesh._log.now + 3600),
+        "deferred/0002/9/1": DeferredRow(
+            message=cancel, lane="control", partition=0, offset=1, written_at=1
+        ),
+    }
+    state = topics.of("supervisor", "state")
+    mesh._log.append(Record(state, 0, key.encode(), row.encode()) for key, row in rows.items())
+
+
 def _text(data):
     return None if data is None else data.decode("latin-1")
 
@@ -170,9 +191,10 @@ def load(path):
 
 async def _sample():
     agents, supervisor = services(healthy=False)
-    async with Mesh(supervisor) as mesh:
+    async with Mesh(supervisor, always_replay=True) as mesh:  # so that runs that wait are dormant
         mesh._launch(agents, mesh._fake_loop)  # where a handler can hang and hold nothing up
         await leave_work_in_every_state(mesh)
+        await _add_format_2(mesh)
         return [
             [
                 r.topic,

@@ -16,6 +16,7 @@ from callmesh.protocol.events import Event
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter, Handled
 from callmesh.protocol.messages import Message, Result, RetryRun, decode_message
 from callmesh.protocol.registry import RegistryEntry, registry_adapter
+from callmesh.protocol.reports import Report
 from callmesh.protocol.rows import Row, decode_row
 from callmesh.testing import Mesh
 from formats import scenario
@@ -33,6 +34,7 @@ def decoded(version):
     """Each stored JSON value, and the model that we read it as."""
     readers = {
         "state": lambda value: decode_row("", value),
+        "history": lambda value: decode_row("", value),
         "registry": registry_adapter().validate_json,
         "events": Event.model_validate_json,
         "audit": Audit.model_validate_json,
@@ -43,7 +45,9 @@ def decoded(version):
     for record in sample(version):
         kind = record.topic.rpartition(".")[2]
         value = record.header(DEAD_LETTER_HEADER) if kind == "dlq" else record.value
-        if value is not None and kind != "tickets":
+        if value is not None and b'"type":"report"' in value:
+            yield json.loads(value), Report.model_validate_json(value)
+        elif value is not None and kind != "tickets":
             yield json.loads(value), readers.get(kind, decode_message)(value)
 
 
@@ -63,7 +67,7 @@ def test_every_stored_field_is_read(version):
 
 def test_the_current_sample_has_every_kind_of_record():
     kinds = {*get_args(Message), *get_args(Row), *get_args(RegistryEntry)}
-    kinds |= {Audit, Event, DeadLetter, Handled, Result}
+    kinds |= {Audit, Event, DeadLetter, Handled, Report, Result}
     assert {type(model) for _, model in decoded(FORMAT_VERSION)} == kinds
 
 

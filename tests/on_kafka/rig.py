@@ -87,8 +87,8 @@ class Rig:
         assert result.exit_code == code, result.output
         return result
 
-    def json(self, *arguments, code=0):
-        return json.loads(self.cli(*arguments, "-o", "json", code=code).stdout)
+    def json(self, *arguments, code=0, env=None):
+        return json.loads(self.cli(*arguments, "-o", "json", code=code, env=env).stdout)
 
     def client(self):
         return Client(brokers=self.brokers, namespace=self.namespace)

@@ -187,7 +187,7 @@ def test_provisioning(rig):
 
     rig.cli("topics", "provision", target, "--partitions=3")
     listed = {row["topic"]: row for row in rig.json("topics", "list")}
-    assert len(listed) == 6 + 4 + 2  # shared, the service's own, and those that it declares
+    assert len(listed) == 6 + 5 + 2  # shared, the service's own, and those that it declares
     state = listed[rig.topic("supervisor.state")]
     assert (state["partitions"], state["cleanup"]) == (3, "compact")
 

@@ -29,7 +29,7 @@ def test_an_agent_killed_in_mid_call(rig):
     rig.submit("T-1", "first", "wait gate", "last")
     until(lambda: rig.effects("wait gate"))
     # Until the agent has committed, a crash may repeat "first" too, though no journal would see it.
-    until(lambda: sum(b'"outcome"' in (r.value() or b"") for r in rig.read("agents.state")))
+    until(lambda: sum(b'"outcome"' in (r.value() or b"") for r in rig.read("agents.history")))
     agent.kill()
     rig.open_gate("gate")
 

@@ -70,7 +70,8 @@ def test_settings_that_are_absent_or_unlimited_stop_nothing(rig, monkeypatch):
     ):
         monkeypatch.setattr(AdminClient, "describe_configs", answering(config))
         assert provision.check(kafka, services.agents, found) == letter_bytes
-        restore._check_no_deletion_was_missed(kafka, rig.topic("agents.state"), 3600)
+        (state,) = kafka.configs([rig.topic("agents.state")]).values()
+        assert restore.deletions_kept_seconds(state) > 3600
     assert {row["cleanup"] for row in rig.json("topics", "list")} == {None}
     assert {row["state"] for row in rig.json("topics", "provision", AGENTS)} == {"exists"}
     report = rig.cli("doctor").stdout

@@ -128,7 +128,7 @@ async def test_an_oversize_submission_fails_at_once(rig):
             await client.call("act", "x" * 2_000_000)
 
 
-def test_the_input_can_grow_and_a_services_own_topics_cannot(rig):
+def test_the_input_can_grow_and_a_services_own_topics_need_a_resize(rig):
     rig.create("tickets", 3)
     supervisor, _ = rig.start("supervisor", "agents")
     for number in range(3):
@@ -151,11 +151,17 @@ def test_the_input_can_grow_and_a_services_own_topics_cannot(rig):
     assert refused.wait(60) == 2
     assert "requests has 2 partitions and" in refused.log_tail()
     assert "replies has 4" in refused.log_tail()
-    for lane in "requests", "control", "state":
+    for lane in "requests", "control", "state", "history":
         grow(rig, f"supervisor.{lane}", 4)
     refused = rig.worker("supervisor")
     assert refused.wait(60) == 2
     assert "have 4 partitions, and its state was written for 2" in refused.log_tail()
+    rig.cli("topics", "resize", "supervisor", "4")
+    rig.start("supervisor")
+    for number in range(9):
+        rig.submit(f"T-{number}", "wait gate", partition=0)
+    rig.results(9)
+    assert len(rig.effects()) == 9
 
 
 def test_a_call_that_outlasts_the_poll_interval_survives_a_new_worker(rig):
@@ -256,14 +262,15 @@ def test_reading_from_the_latest_record_skips_history_but_not_downtime(rig):
 
 def test_a_newer_row_format_stops_the_worker(rig):
     rig.cli("topics", "provision", "on_kafka.services:supervisor")
-    rig.produce("supervisor.state", {"v": 2, "type": "run"}, key=b"run/handle/x", partition=0)
+    rig.produce("supervisor.state", {"v": 3, "type": "run"}, key=b"run/handle/x", partition=0)
     worker = rig.worker("supervisor")
     assert worker.wait(60) == 2
-    assert "row run/handle/x has format version 2" in worker.log_tail()
+    assert "row run/handle/x has format version 3" in worker.log_tail()
 
 
 def test_a_restore_that_compaction_could_overtake_is_refused(rig):
     rig.create("agents.state", 2, cleanup_policy="compact", delete_retention_ms="1")
+    rig.produce("agents.state", {"type": "owner", "released": True}, key=b"owner")
     worker = rig.worker("agents")
     rig.wait_for_log(worker, "raise its delete.retention.ms")
     assert "serving partitions" not in worker.log_tail(1000)

@@ -78,7 +78,15 @@ async def test_one_line_calls_kafka_rest_mcp_a2a_and_langchain(rig, site):
     assert [row["capability"] for row in listed if row["remote"]] == [
         *("fees", "rest", "travel.route", "travel")
     ]
-    topics = "registry", "events", "bridge.requests", "bridge.state", "caller.replies", "dlq"
+    topics = (
+        "registry",
+        "events",
+        "bridge.requests",
+        "bridge.state",
+        "bridge.history",
+        "caller.replies",
+        "dlq",
+    )
     stored = [r.value() or b"" for name in topics for r in await asyncio.to_thread(rig.read, name)]
     assert (b"s3cr3t" in b"".join(stored), untouched.seen) == (False, [])
 

@@ -124,6 +124,24 @@ def test_a_worker_that_lacks_an_acl_stops_with_one_line(rig, login, resource, na
     assert "callmesh topics acls" in line
 
 
+def test_with_the_acls_of_format_1_a_worker_stays_in_it_and_says_why(rig, login):
+    def is_new(row):
+        is_own_control = (row["login"], row["operation"]) == ("agents", "Write")
+        return row["name"].endswith((".history", *[".control"] * is_own_control))
+
+    secure(rig, OURS, is_new)
+    rig.cli("topics", "provision", *OURS, env=login("provisioner"))
+    workers = [rig.start(name, env=login(name)) for name in ("supervisor", "agents")]
+    rig.submit("T-1", "hello")
+    assert rig.results(1)["T-1"]["output"] == ["HELLO"]
+    assert rig.json("runs", "list", env=login("operator"))[0]["status"] == "completed"
+    for worker in workers:
+        (warning,) = [line for line in worker.log_tail().splitlines() if " WARNING " in line]
+        assert "staying in format 1" in warning
+        assert "callmesh topics acls" in warning
+    assert not rig.read("supervisor.history")
+
+
 def test_a_password_reaches_no_log_event_or_dead_letter(rig, login):
     secure(rig, OURS)
     rig.cli("topics", "provision", *OURS, env=login("provisioner"))
@@ -132,6 +150,7 @@ def test_a_password_reaches_no_log_event_or_dead_letter(rig, login):
     assert "cannot log in with " in rig.results(1)["T-1"]["error"]["message"]
     rig.wait_for("dlq", 1)
     topics = "events", "dlq", "results", "agents.state", "supervisor.state", "supervisor.replies"
+    topics += "agents.history", "supervisor.history"
     seen = [repr((m.value(), m.headers())) for topic in topics for m in rig.read(topic)]
     seen += [worker.log_tail(999) for worker in workers]
     assert "logging in with" in seen[-1]

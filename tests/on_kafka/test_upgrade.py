@@ -126,8 +126,17 @@ def upgraded(request, brokers, tmp_path_factory):
         leave_runs_open(rig, {"PYTHONPATH": f"{library}:{TESTS}"})
         rig.library, rig.effects_of_release = library, rig.effects()
 
+        # Until the upgrade step this code stays in format 1, and so the release can follow it.
+        for env in None, {"PYTHONPATH": f"{library}:{TESTS}"}:
+            worker = rig.spawn("worker", f"{PROGRAM}:flows", env=env)
+            rig.wait_for_log(worker, "serving partitions")
+            worker.stop()
+            assert env or "callmesh topics provision" in worker.log_tail(100)
+        rig.cli("topics", "provision", f"{PROGRAM}:flows", f"{PROGRAM}:tools")
+        rig.effects_before = rig.effects()
+
         rig.open_gate("upgraded")
-        start_workers(rig)
+        rig.workers = start_workers(rig)
         rig.cli("runs", "signal", "receiving", "go", '"late"')
         for question in rig.json("inbox", "list"):
             answer = {"finance": "true", "desk": "7"}[question["queue"]]
@@ -154,7 +163,7 @@ def endings(upgraded):
 
 def test_the_release_ran_first_and_this_code_second(upgraded, endings):
     before = upgraded.effects_of_release
-    after = upgraded.effects()[len(before) :]
+    after = upgraded.effects()[len(upgraded.effects_before) :]
     assert {"flows started", "client started", "before call"} <= {e["text"] for e in before}
     assert {"flows started", "after call"} <= {e["text"] for e in after}
     assert {Path(e["code"]) for e in before} == {upgraded.library / "callmesh" / "__init__.py"}
@@ -201,3 +210,12 @@ def test_a_record_that_the_release_accepted_starts_nothing_when_repeated(upgrade
     assert Counter(result["output"] for result in results) == {p["id"]: 1 for p in payments}
     assert {r["run_id"] for r in results if not r["output"].startswith("new")} == accepted
     assert len(listed(upgraded, topic)) == len(payments)
+
+
+def test_ended_runs_have_moved_to_the_history_and_the_release_then_stops(upgraded, endings):
+    until(lambda: b"run/follow/ended" in [r.key() for r in upgraded.read("flows.history")])
+    upgraded.workers[0].stop()
+    env = {"PYTHONPATH": f"{upgraded.library}:{TESTS}"}
+    worker = upgraded.spawn("worker", f"{PROGRAM}:flows", env=env)
+    assert worker.wait(PATIENCE) == 2
+    assert "has format version 2, and this callmesh reads up to 1: upgrade it" in worker.log_tail(1)

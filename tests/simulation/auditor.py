@@ -31,6 +31,7 @@ class Auditor:
         }
         self._calls = {}  # "open", "succeeded" or "failed", by id
         self._call_ids = {}  # by run, revision and input
+        self._sent_to = {}  # each attempt's partition
         self._results = defaultdict(list)
         self._answered = set()
         self._letters = defaultdict(list)  # by id
@@ -52,17 +53,27 @@ class Auditor:
         elif record.topic.endswith((".requests", ".control")):
             message = from_json(record.value)
             if message["type"] == "request":
-                self._on_request(message)
+                self._on_request(message, record)
             elif message["type"] == "cancel" and "up_to" in message:
                 self._recalled.add(message["call_id"])
 
     # Calls.
 
-    def _on_request(self, request):
+    def _on_request(self, request, record):
         call_id, value = request["call_id"], request["input"]
         if request["capability"] == "keyed":
             self._key_of[call_id] = value["key"]
         if "parent" not in request or "key" in request:  # from outside, or only passed on
+            return
+        attempt = (
+            request["capability"],
+            call_id,
+            *(request[n] for n in ("revision", "attempt", "waits")),
+        )
+        sent_to = self._sent_to.setdefault(attempt, record.partition)
+        if (
+            sent_to != record.partition and self._simulation.log.resized
+        ):  # passed on to its new home
             return
         state = self._calls.get(call_id)
         require(state == "open", "call", call_id, "is requested, and it is not open but", state)

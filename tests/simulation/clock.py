@@ -6,6 +6,8 @@ from functools import partial
 
 from callmesh.protocol.records import Record
 
+# On a record that is in the log twice, so that the auditor counts it once.
+COPY_HEADER = ("simulation_copy", b"1")
 _SHOWN_BYTES = 400
 
 

@@ -1,16 +1,17 @@
 """What goes wrong, each at a random time before the simulation heals."""
 
 from callmesh.testing.store import MemoryStore
+from simulation.clock import COPY_HEADER
 from simulation.group import SESSION_SECONDS
 from simulation.machines import Machine
 from simulation.plans import pick
+from simulation.resize import Resize
 from simulation.services import input_of
-
-COPY_HEADER = ("simulation_copy", b"1")
 
 _WEIGHTS = {"crash": 3, "lose_commit": 3, "doubt_commit": 3, "stall": 2, "stall_in_commit": 3}
 _WEIGHTS |= {"rebalance": 3, "add_worker": 1, "roll_worker": 2, "lag": 4, "compact": 2}
 _WEIGHTS |= {"outage": 1.5, "turn_clock_back": 0.5, "long_absence": 1.5, "foreign_disk": 1}
+_WEIGHTS |= {"resize": 2}
 
 
 class Faults:
@@ -89,7 +90,7 @@ class Faults:
             self._rng.uniform(0, 20),
             self._rng.choice(["replies", "control", "requests"]),
         )
-        for partition in range(self._log.partitions):
+        for partition in range(worker.group.partitions):
             topic = self._log.topics.of(worker.group.service.name, lane)
             worker.lagging_until[topic, partition] = self._log.now + seconds
         worker.later(seconds, worker.wake)
@@ -100,7 +101,7 @@ class Faults:
 
     def _compact_changelogs(self, group):
         for changelog in "state", "history":
-            for partition in range(self._log.partitions):
+            for partition in range(group.partitions):
                 self._log.compact(self._log.topics.of(group.service.name, changelog), partition)
 
     def _long_absence(self, worker):
@@ -121,6 +122,15 @@ class Faults:
 
     def _turn_clock_back(self, worker):
         worker.host.clock_skew -= self._rng.uniform(0, 5)
+
+    def _resize(self, worker):
+        """Part of it, then some more traffic, and then all of it again."""
+        group = worker.group
+        if group.has_history and not group.down:
+            resize = Resize(self._simulation, group, group.partitions + self._rng.randint(1, 2))
+            self._clock.after(1, resize.run, self._rng.randrange(20))
+            self._clock.after(SESSION_SECONDS, resize.run, None)
+            self._outage(worker)
 
     def _outage(self, worker):
         group = worker.group

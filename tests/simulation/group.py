@@ -22,6 +22,10 @@ class Group:
         self._numbers = itertools.count(1)
 
     @property
+    def partitions(self):
+        return self._simulation.log.partitions_of(self.service.name)
+
+    @property
     def alive(self):
         return [member for member in self.members if member.state != "dead"]
 
@@ -71,6 +75,6 @@ class Group:
         self.generation += 1
         if rng.random() < 0.5:
             rng.shuffle(members)
-        partitions = range(self._simulation.log.partitions)
+        partitions = range(self.partitions)
         for place, member in enumerate(members):
             member.on_assigned(self.generation, partitions[place :: len(members)])

@@ -44,7 +44,7 @@ def check_store(worker):
 
 
 def check_empty(log, group):
-    for number in range(log.partitions):
+    for number in range(group.partitions):
         for changelog in "state", "history":
             rows = _fold(log, group.service.name, changelog, number)
             left = [key for key in rows if key != "owner" and not key.startswith("source/")]

@@ -103,7 +103,7 @@ class People:
             self._clock.after(self._rng.choice([0, 1, 30]), self._log.append, [ticket])
         service = self._simulation.group_of(workflow).service
         run_id = run_id_of(service._newest(workflow), value)
-        partition = partition_of(key or run_id, self._log.partitions)
+        partition = partition_of(key or run_id, self._log.partitions_of(service.name))
         return Root(workflow, run_id, order["plan"], partition, key, False)
 
     def _send_invalid_ticket(self):

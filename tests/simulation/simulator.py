@@ -12,8 +12,8 @@ from callmesh.protocol.rows import decode_row
 from callmesh.testing.log import MemoryLog
 from simulation.agents import Agents
 from simulation.auditor import Auditor, Violation, require
-from simulation.clock import Clock
-from simulation.faults import COPY_HEADER, Faults
+from simulation.clock import COPY_HEADER, Clock
+from simulation.faults import Faults
 from simulation.group import Group
 from simulation.leftovers import check_empty, check_idle, check_store
 from simulation.people import People
@@ -122,6 +122,8 @@ class Simulation:
                 self._count_row(record)
                 self._look_for_question(record)
                 continue
+            if record.topic == self.log.topics.registry:
+                self.directory.apply(record)
             if not is_copy:
                 self._auditor.read(record)
                 if record.topic.endswith((".requests", ".replies", ".control")):

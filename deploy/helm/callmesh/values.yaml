@@ -17,6 +17,9 @@ defaults:
   env: {}        # values are templates
   secrets: []    # Secrets whose keys become variables, such as CALLMESH_KAFKA_SASL_PASSWORD
   kafkaFiles: "" # a Secret of certificates and keys, mounted at /etc/kafka
+  # The source of a worker's store, which is a cache of Kafka. Without one, an emptyDir: it outlives
+  # a container, and not a pod. Workers can share one, such as a hostPath.
+  stateVolume: {}
   volumes: []
   volumeMounts: []
   resources:

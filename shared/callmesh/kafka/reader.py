@@ -59,6 +59,10 @@ class Reader:
     def caught_up(self) -> bool:
         return not self._behind
 
+    def has_reached(self, offsets: Mapping[Place, int]) -> bool:
+        """Whether it has returned every committed record before those offsets."""
+        return all(self.reached[place] >= offset for place, offset in offsets.items())
+
     def catch_up(self) -> Iterator[Record]:
         """Reads all that exists now."""
         self._aim_at_ends()

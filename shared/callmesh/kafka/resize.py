@@ -15,7 +15,6 @@ from typing import get_args
 from callmesh.core.resizing import messages, rows
 from callmesh.core.resizing.homes import Homes
 from callmesh.core.resizing.rows import Change
-from callmesh.core.state.partition_state import decode_as
 from callmesh.core.state.table import Table
 from callmesh.errors import SetupError
 from callmesh.kafka.clients import Clients
@@ -31,8 +30,6 @@ from callmesh.protocol.rows import OwnerRow, Resize
 
 # For callers to see the new count, after which nothing more comes to a keyed workflow's old entry.
 _NOTICE_SECONDS = 3.0
-# Past any that a worker which started just now could set aside.
-_ORDERS_SKIPPED = 10_000_000
 
 
 @dataclass
@@ -62,20 +59,14 @@ class Resizer:
 
     def run(self, *, dry_run: bool) -> Resized:
         with closing(Replica(self._cluster, self._service)) as replica:
-            owners = _owners(replica.table)
-            resize = self._plan(owners)
+            resize = self._plan(rows.owners_of(replica.table))
             resized = Resized(self._service, resize.before, resize.after, workers=self._workers())
             if resize.before == resize.after:
                 return resized
             rows.check_open_runs(self._homes(replica.table, resize))
             if dry_run:
                 return self._count(replica, resize, resized)
-            mark = OwnerRow(
-                v=2,
-                released=all(owner.released for owner in owners),
-                orders_below=_highest_order(replica.table, owners) + _ORDERS_SKIPPED,
-                resize=resize,
-            )
+            mark = rows.owner_for_all(replica.table).model_copy(update={"resize": resize})
         self._check_stopped()
         self._mark(mark, self._found[self._topics.of(self._service, "state")].partitions)
         self._check_stopped()  # one that joins from now on reads the marks
@@ -170,16 +161,3 @@ class Resizer:
     def _write(self, groups: Iterable[Group]) -> int:
         # Under one id, so that a second resize ends the first, and its open transaction.
         return write_in_groups(self._clients, groups, f"{self._clients.prefix}.resize")
-
-
-def _owners(table: Table) -> list[OwnerRow]:
-    values = (partition.state.get("owner") for partition in table.partitions.values())
-    return [decode_as("owner", value, OwnerRow) for value in values if value is not None]
-
-
-def _highest_order(table: Table, owners: list[OwnerRow]) -> int:
-    resident = (
-        e for partition in table.partitions.values() for e in partition.state.scan("resident")
-    )
-    set_aside = (owner.orders_below or 0 for owner in owners)
-    return max(chain(set_aside, (int(entry.sort_key) for entry in resident)), default=0)

@@ -264,6 +264,12 @@ class Result(Versioned):
         return self.model_dump_json().encode()
 
 
+class CallClosed(Addressed):
+    """Tells the partition that a call was on before a resize to stop passing its replies on."""
+
+    type: Literal["call_closed"] = "call_closed"
+
+
 class Query(Versioned):
     """Asks a partition's owner about its runs: by `ids` if there are any, and else newest first."""
 
@@ -285,7 +291,7 @@ class Query(Versioned):
 AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
 # What may name work that has ended, and so may need the history.
 Deferrable = Request | Answer | AnySteering
-Message = Deferrable | Reply | Idle | Release | Query
+Message = Deferrable | Reply | Idle | Release | CallClosed | Query
 
 
 def secret_fields_in(message: Message | None) -> list[str]:

@@ -214,6 +214,7 @@ class CallRow(Versioned):
     tries: Tries = Field(default_factory=Tries)
     letter_id: str | None = None
     redriven: Literal[True] | None = Field(default=None, description="Held until its run has room")
+    moved_from: list[int] | None = Field(default=None, description="Partitions, by each resize")
     scopes: list[Scope] = Field(default_factory=list, description="Outermost first")
     share: float | None = Field(default=None, description="Of what they have left, for a workflow")
 
@@ -276,6 +277,7 @@ class EarlyRow(Expiring):
     cancel: Cancel | None = None
     paused: bool = False
     signals: list[Signal] = Field(default_factory=list)
+    moved_for: int | None = Field(default=None, description="The partitions of the last resize")
 
 
 class MovedRow(Expiring):
@@ -330,7 +332,6 @@ class ForwardRow(Expiring):
     v: int = Field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
     type: Literal["forward"] = "forward"
     partition: int
-    turn: Turn | None = Field(default=None, description="Of the attempt that was out")
 
 
 Row = (

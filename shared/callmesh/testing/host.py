@@ -43,7 +43,7 @@ class MemoryHost:
         self.inputs = [w.input._resolve(namespace) for w in service._newest_workflows() if w.input]
         self._layout = layout = Layout(
             topics=log.topics,
-            partitions=log.partitions,
+            partitions=log.partitions_of(service.name),
             event_partitions=log.partitions,
             worker_id=name,
             input_topic_ids={topic: topic for topic in self.inputs},
@@ -62,7 +62,9 @@ class MemoryHost:
 
     def register(self) -> None:
         log = self.log
-        entries = registrations(self.service, log.topics.namespace, log.partitions, log.now)
+        entries = registrations(
+            self.service, log.topics.namespace, self._layout.partitions, log.now
+        )
         if not self.service.name.startswith(_STAND_IN):  # taking over is what those are for
             self.follow_registry()
             offers = self.directory.registrations.values()

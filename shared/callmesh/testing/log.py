@@ -13,6 +13,7 @@ class MemoryLog:
     def __init__(self, namespace: str, partitions: int) -> None:
         self.topics = Topics(namespace)
         self.partitions = partitions
+        self.resized: dict[str, int] = {}  # the partitions of each service that has more
         self.cluster_id = "memory"
         self.deletions_kept_seconds = 600.0
         self._first_compacted: dict[tuple[str, int, int], float] = {}  # of each tombstone
@@ -39,6 +40,9 @@ class MemoryLog:
             stored = record._replace(partition=partition, offset=end_of(log), timestamp=self.now)
             log.append(stored)
             self.in_order.append(stored)
+
+    def partitions_of(self, service: str) -> int:
+        return self.resized.get(service, self.partitions)
 
     def partition(self, topic: str, partition: int) -> list[Record]:
         return self._logs[topic, partition]

@@ -45,6 +45,9 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 volumes:
   - {name: tmp, emptyDir: {sizeLimit: 4Gi}}
+  {{- if $settings.target }}
+  - {{ merge (dict "name" "state") ($settings.stateVolume | default (dict "emptyDir" dict)) | toJson }}
+  {{- end }}
   {{- with $settings.kafkaFiles }}
   - {name: kafka-files, secret: {secretName: {{ quote . }}}}
   {{- end }}
@@ -66,6 +69,9 @@ volumes:
   "CALLMESH_PARTITIONS" $values.partitions
   "CALLMESH_CREATE_TOPICS" (not $values.provision.enabled)
   "CALLMESH_GRACE" $settings.grace }}
+{{- if $settings.target }}
+{{- $_ := set $env "CALLMESH_STATE_DIR" "/opt/callmesh/state" }}
+{{- end }}
 {{- range $property, $value := $values.kafka.properties }}
 {{- $_ := set $env (printf "CALLMESH_KAFKA_%s" ($property | upper | replace "." "_")) $value }}
 {{- end }}
@@ -93,6 +99,9 @@ securityContext:
   capabilities: {drop: [ALL]}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
+  {{- if $settings.target }}
+  - {name: state, mountPath: /opt/callmesh/state}
+  {{- end }}
   {{- if $settings.kafkaFiles }}
   - {name: kafka-files, mountPath: /etc/kafka, readOnly: true}
   {{- end }}

@@ -8,7 +8,6 @@ All of this is below the journal. A run sees only how each call ends, so these p
 under open runs.
 """
 
-from callmesh.core.state.timers import TimerId
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +21,7 @@ from callmesh.core.outside import control_record
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Ended
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.timers import TimerId
 from callmesh.core.state.traces import span_of_call, span_of_work
 from callmesh.core.workflow.commands import RunId, StartCall, run_of
 from callmesh.protocol.base import add_usage
@@ -30,6 +30,7 @@ from callmesh.protocol.letters import FailedCall
 from callmesh.protocol.lifecycles import CALL, CallMove
 from callmesh.protocol.messages import (
     Addressed,
+    CallClosed,
     Cancel,
     Failure,
     Idle,
@@ -493,6 +494,10 @@ class Calls:
         self._world.observe(Ended("call", call.request, span_of_call(call), *times, outcome, topic))
         self._forget(call)
         self._state.delete(row_key("call", call.request.call_id))
+        for partition in call.moved_from or ():
+            closed = CallClosed(capability=call.request.capability, call_id=call.request.call_id)
+            own = Route(service=self._world.service.name, lane="control", partition=partition)
+            self._steer(own, closed)
 
     def _forget(self, call: CallRow) -> None:
         call_id = call.request.call_id

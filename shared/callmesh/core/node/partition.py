@@ -24,6 +24,7 @@ from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers
 from callmesh.protocol.messages import (
     Answer,
     AnySteering,
+    CallClosed,
     Cancel,
     DeadlockProbe,
     Deferrable,
@@ -131,9 +132,11 @@ class Partition:
             match message:
                 case Reply() | Idle() | Release():
                     self._on_word_of_call(message, record)
+                case CallClosed():
+                    self._state.delete(row_key("forward", message.call_id))
                 case Query():
                     self._on_query(message, record)
-                case Answer() if self._forward(message.question_id, message, record):
+                case Answer() if self._forward(message.question_id, record):
                     pass
                 case _ if self._state.table.is_reading("history") and self._needs_history(message):
                     self._defer(message, record)
@@ -161,7 +164,7 @@ class Partition:
 
     def _on_word_of_call(self, message: Reply | Idle | Release, record: Record) -> None:
         is_here = self.runs.load_caller(message.call_id) is not None
-        if not is_here and self._forward(message.call_id, message, record):
+        if not is_here and self._forward(message.call_id, record):
             return
         match message:
             case Reply():
@@ -171,16 +174,11 @@ class Partition:
             case Release():
                 self.runs.release(message)
 
-    def _forward(self, name: str, message: Message, record: Record) -> bool:
+    def _forward(self, name: str, record: Record) -> bool:
         """Passes on a message for a call or a question that a resize has moved."""
-        key = row_key("forward", name)
-        if (row := self._state.get(key, ForwardRow)) is None:
-            return False
-        self._world.effects.records.append(record._replace(partition=row.partition))
-        if row.expires_at is None and isinstance(message, Reply) and message.turn == row.turn:
-            row.expires_at = self._world.now + self._world.layout.duplicate_window
-            self._state.put(key, row)
-        return True
+        if row := self._state.get(row_key("forward", name), ForwardRow):
+            self._world.effects.records.append(record._replace(partition=row.partition))
+        return row is not None
 
     # Before the history is read.
 

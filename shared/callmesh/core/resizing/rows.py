@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from callmesh.core.resizing.homes import Homes, name_in, parts_of
 from callmesh.core.state.partition_state import decode_as, entry_keys
+from callmesh.core.state.table import Table
 from callmesh.core.workflow.commands import run_of
 from callmesh.errors import SetupError
 from callmesh.protocol.names import Changelog
@@ -15,6 +16,7 @@ from callmesh.protocol.rows import (
     CallRow,
     EarlyRow,
     ForwardRow,
+    OwnerRow,
     QuestionRow,
     RunRow,
     SourceRow,
@@ -22,6 +24,8 @@ from callmesh.protocol.rows import (
 )
 
 _CHANGELOGS: tuple[Changelog, ...] = "state", "history"
+# Past any that a worker which has only just started could set aside.
+_ORDERS_SKIPPED = 10_000_000
 
 
 class Change(NamedTuple):
@@ -34,6 +38,21 @@ class Change(NamedTuple):
         if partition == self.partition:
             return []
         return [self._replace(partition=partition), self._replace(value=None)]
+
+
+def owners_of(table: Table) -> list[OwnerRow]:
+    values = (partition.state.get("owner") for partition in table.partitions.values())
+    return [decode_as("owner", value, OwnerRow) for value in values if value is not None]
+
+
+def owner_for_all(table: Table) -> OwnerRow:
+    """Work will change partitions, so each takes on the highest number, and any suspicion."""
+    owners = owners_of(table)
+    orders = [owner.orders_below or 0 for owner in owners]
+    for partition in table.partitions.values():  # 0.1.0 set no numbers aside
+        orders += [int(entry.sort_key) for entry in partition.state.scan("resident")]
+    released = all(owner.released for owner in owners)
+    return OwnerRow(v=2, released=released, orders_below=max(orders, default=0) + _ORDERS_SKIPPED)
 
 
 def check_open_runs(homes: Homes) -> None:
@@ -90,10 +109,10 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
         case "call", [call_id]:
             call = decode_as(row.key, value, CallRow)
             home = homes.new(homes.name_of(*run_of(call), row.partition) or "")
-            # The attempt that is out will be answered here, however long that takes.
-            until = None if call.state == "sent" else forward_until
-            forward = ForwardRow(partition=home, turn=call.request.turn, expires_at=until)
-            return _moved_with_forward(row, call_id, forward)
+            call.moved_from = [*(call.moved_from or ()), row.partition]
+            # Its callee will answer here, however long that takes.
+            moved = row._replace(value=call.encode())
+            return _moved_with_forward(moved, call_id, ForwardRow(partition=home))
         case "question", [question_id]:
             question = decode_as(row.key, value, QuestionRow)
             forward = ForwardRow(
@@ -115,10 +134,16 @@ def _moved_with_forward(row: Change, name: str, forward: ForwardRow) -> list[Cha
 
 
 def _early(homes: Homes, row: Change, name: str | None) -> list[Change]:
-    if name is not None:
-        return row.moved_to(homes.new(name)) if row.partition == homes.old(name) else []
-    # With its key unknown, every partition was sent a copy. The new ones get the first one's.
     early = decode_as(row.key, row.value or b"", EarlyRow)
+    if name is not None:
+        if row.partition == homes.old(name):
+            early.moved_for = homes.after
+            return row._replace(value=early.encode()).moved_to(homes.new(name))
+        # A spare copy, which the run must not find at its new home.
+        is_replaced = homes.table.partitions[homes.old(name)].get(row.key) is not None
+        is_spare = row.partition == homes.new(name) and early.moved_for != homes.after
+        return [row._replace(value=None)] if is_spare and not is_replaced else []
+    # With its key unknown, every partition was sent a copy. The new ones get the first one's.
     for signal in early.signals:
         signal.copied = True
     added = range(homes.before, homes.after) if row.partition == 0 else ()

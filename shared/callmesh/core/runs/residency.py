@@ -6,7 +6,6 @@ first, which takes that mark off in the same step. A run that changed under its 
 the wrong time, or never.
 """
 
-from callmesh.core.state.timers import TimerId
 from collections.abc import Callable
 from functools import partial
 
@@ -19,6 +18,7 @@ from callmesh.core.runs.waiting import Waiting
 from callmesh.core.serving.request_log import RequestLog
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState, decode_as
+from callmesh.core.state.timers import TimerId
 from callmesh.protocol.rows import AccountRow, CallRow, Dormancy, Line, RunRow, row_key
 
 # A row cannot say that one of these is set, so a run that has one stays in memory.

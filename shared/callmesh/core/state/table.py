@@ -142,6 +142,8 @@ class PartitionTable:
         self._reading[changelog], self.offsets[changelog] = _Reading(log.end, now), 0
         if changelog == "state":
             self.floor = log.start
+        if not self._table.has_history:
+            self.history.clear()  # any that is stored is of another service or cluster
         return doubt
 
     def position(self, changelog: Changelog) -> int:

@@ -1,0 +1,1 @@
+"""Whether a mesh's cost follows its open work: `make bench-scale`."""

@@ -1,0 +1,54 @@
+"""`callmesh topics resize` on the in-memory log, which can be killed after any of its writes."""
+
+from itertools import islice
+
+from callmesh.core.resizing import messages, rows
+from callmesh.core.resizing.homes import Homes
+from callmesh.protocol.records import Record
+from callmesh.testing.host import MemoryHost
+from simulation.clock import COPY_HEADER
+
+
+class Resize:
+    def __init__(self, simulation, group, partitions):
+        self._simulation, self._log, self._service = simulation, simulation.log, group.service
+        self._before, self._after = group.partitions, partitions
+
+    def run(self, most_writes):
+        name, simulation = self._service.name, self._simulation
+        simulation.clock.note(name, "is resized to", self._after, "; most writes:", most_writes)
+        self._log.resized[name] = self._after
+        host = MemoryHost(self._service, self._log, "resize")
+        host.register()
+        host.begin_reading(range(self._after))
+        for part in list(host.unread):
+            host.read(part)
+        keyed = {w.capability.name for w in self._service._newest_workflows() if w.key}
+        homes = Homes(host.table, self._before, self._after, keyed)
+        for records, offsets in islice(self._groups(homes), most_writes):
+            simulation.seen["writes of resizes"] += 1
+            self._log.append(records)
+            self._log.committed |= offsets
+
+    def _groups(self, homes):
+        owner = rows.owner_for_all(homes.table).encode()
+        yield self._group([rows.Change("state", n, "owner", owner) for n in range(self._after)])
+        yield from map(self._group, rows.row_moves(homes, self._log.now + 86_400))
+        yield from map(self._group, messages.deferred_moves(homes))
+        name = self._service.name
+        for lane in "requests", "control":
+            for number in range(self._after):
+                place = self._log.topics.of(name, lane), number
+                start = self._log.committed.get((name, *place), 0)
+                for record in self._log.partition(*place)[start:]:
+                    changes = messages.take_unread(homes, record)
+                    again = [record._replace(headers=[*record.headers, COPY_HEADER])]
+                    records = again if changes is None else self._group(changes)[0]
+                    yield records, {(name, *place): record.offset + 1}
+        yield from map(self._group, rows.source_marks(homes))
+
+    def _group(self, changes):
+        topics, name = self._log.topics, self._service.name
+        return [
+            Record(topics.of(name, c), n, key.encode(), value) for c, n, key, value in changes
+        ], {}
