@@ -19,7 +19,7 @@ from callmesh.kafka import provision
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.inspector import Inspector, Located, events_of
-from callmesh.kafka.reader import BEGINNING, Follower, Reader
+from callmesh.kafka.reader import BEGINNING, Follower, Reader, read_all
 from callmesh.kafka.sender import Sender
 from callmesh.protocol.events import Event
 from callmesh.protocol.headers import ReplyAddress, trace_headers
@@ -251,17 +251,13 @@ class Client:
         self._inspector = Inspector(cluster)
         # Clients share the topic. Each listens to one partition, from before it sends anything.
         self._replies = random.choice(found[topics.client_replies].places)
-        reader = Reader(
-            cluster, {Place(topics.registry, 0): BEGINNING} | cluster.ends([self._replies])
-        )
+        registry = Place(topics.registry, 0)
+        starts = cluster.ends([self._replies]) | {registry: BEGINNING}
+        for record in read_all(cluster, {registry: BEGINNING}):
+            self._directory.apply(record)
+            starts[registry] = record.offset + 1
+        reader = Reader(cluster, starts)
         with ExitStack() as resources:
-            with ExitStack() as on_error:
-                on_error.callback(reader.close)
-                while not reader.caught_up:
-                    for record in reader.poll():
-                        if record.topic == topics.registry:
-                            self._directory.apply(record)
-                on_error.pop_all()
             follower = Follower(reader, self._on_loop(self._on_records), self._on_loop(self._break))
             resources.callback(follower.close)
             self._sender = resources.enter_context(closing(Sender(clients)))

@@ -126,8 +126,7 @@ def test_a_worker_that_lacks_an_acl_stops_with_one_line(rig, login, resource, na
 
 def test_with_the_acls_of_format_1_a_worker_stays_in_it_and_says_why(rig, login):
     def is_new(row):
-        is_own_control = (row["login"], row["operation"]) == ("agents", "Write")
-        return row["name"].endswith((".history", *[".control"] * is_own_control))
+        return row["name"].endswith(".history") and not row["principal"].endswith("provisioner")
 
     secure(rig, OURS, is_new)
     rig.cli("topics", "provision", *OURS, env=login("provisioner"))

@@ -24,7 +24,7 @@ class Resize:
         for part in list(host.unread):
             host.read(part)
         keyed = {w.capability.name for w in self._service._newest_workflows() if w.key}
-        homes = Homes(host.table, self._before, self._after, keyed)
+        homes = Homes(host.table, self._before, self._after, keyed, self._log.partitions)
         for records, offsets in islice(self._groups(homes), most_writes):
             simulation.seen["writes of resizes"] += 1
             self._log.append(records)

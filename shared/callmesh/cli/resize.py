@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("service")
-@click.argument("partitions", metavar="N", type=click.IntRange(1, 1000))
+@click.argument("count", metavar="N", type=click.IntRange(1, 1000))
 @click.option("--dry-run", is_flag=True, help="Only show what would move. Workers may be up.")
 @options.output_option
 @options.with_inspector
-def resize(mesh: "Inspector", service: str, partitions: int, dry_run: bool, output: str) -> None:
+def resize(mesh: "Inspector", service: str, count: int, dry_run: bool, output: str) -> None:
     """Give a service N partitions, keeping its open runs, memory and duplicate window.
 
     Stop the service's workers first; calls to it wait. If this is interrupted, run it again.
@@ -30,13 +30,13 @@ def resize(mesh: "Inspector", service: str, partitions: int, dry_run: bool, outp
         check_name("service", service)
     except ValueError as error:
         raise click.UsageError(f"{error}; give its name, and not MODULE:SERVICE") from None
-    resized = Resizer(mesh, service, partitions).run(dry_run=dry_run)
+    resized = Resizer(mesh, service, count).run(dry_run=dry_run)
     change = f"from {resized.before} to {resized.after} partitions"
     moved = f"{counted(resized.rows, 'row')} and {counted(resized.messages, 'unread message')}"
     if output != "text":
         print_json(asdict(resized) | {"dry_run": dry_run}, output)
     elif resized.before == resized.after:
-        say(f"Service {service} already has {counted(partitions, 'partition')}.")
+        say(f"Service {service} already has {counted(count, 'partition')}.")
     elif dry_run:
         first = f" First stop its {counted(resized.workers, 'worker')}." if resized.workers else ""
         say(f"Would take {service} {change}, moving {moved}.{first}")

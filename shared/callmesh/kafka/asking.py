@@ -79,6 +79,8 @@ class Asking:
         while waiting:
             for report in _reports_in(reader.poll(), key):
                 home, heard_at = Home(report.service, report.partition), time.monotonic()
+                if home not in waiting:  # the query was sent twice
+                    continue
                 pieces.setdefault(home, []).append(report)
                 if not report.continued:
                     reports[home] = _joined(pieces.pop(home))
@@ -100,7 +102,7 @@ class Asking:
 
     @cached_property
     def _sender(self) -> Sender:
-        return self._stack.enter_context(closing(Sender(self._cluster.clients)))
+        return self._stack.enter_context(closing(Sender(self._cluster.clients, idempotent=False)))
 
     def _send(self, query: Query, homes: Iterable[Home], reply_to: Place) -> None:
         headers = ReplyAddress(topic=reply_to.topic, partition=reply_to.partition).request_headers()

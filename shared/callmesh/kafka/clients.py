@@ -75,8 +75,10 @@ class Clients:
     def admin(self, on_error: Callable[[KafkaError], None]) -> AdminClient:
         return self._build(AdminClient, {"error_cb": on_error})
 
-    def producer(self, linger_ms: int) -> Producer:
+    def producer(self, linger_ms: int, *, idempotent: bool = True) -> Producer:
+        """An idempotent one takes half a second to send its first record."""
         ours = {"linger.ms": linger_ms, "message.timeout.ms": 30_000}
+        ours["enable.idempotence"] = idempotent
         return self._build(Producer, _PRODUCER | ours)
 
     def transactional_producer(self, **forced: Any) -> Producer:

@@ -67,9 +67,17 @@ class Connection:
         self._check_rights(own_needs(service, settings))
         self.has_history = self._add_history(found)
         self.inputs = provision.input_topics(service, settings)
+        self.directory = Directory(service.name)
+        self.pulse = Pulse(
+            service.name, topics.registry, self.directory, has_history=self.has_history
+        )
+        self.registry = Reader(cluster, from_beginning(cluster, settings.topics.registry))
+        self._read_registry()
+        ours = (e for e in self.directory.registrations.values() if e.service == service.name)
         self.layout = Layout(
             topics=settings.topics,
             partitions=found[self.topic("state")].partitions,
+            first_partitions=next(filter(None, (entry.first_partitions for entry in ours)), None),
             event_partitions=found[settings.topics.events].partitions,
             worker_id=uuid.uuid4().hex[:8],
             input_topic_ids={topic: found[topic].id for topic in self.inputs},
@@ -78,12 +86,6 @@ class Connection:
             outside_reply_topics=settings.reply_topics,
             secrets=settings.secrets(),
         )
-        self.directory = Directory(service.name)
-        self.pulse = Pulse(
-            service.name, topics.registry, self.directory, has_history=self.has_history
-        )
-        self.registry = Reader(cluster, from_beginning(cluster, settings.topics.registry))
-        self._read_registry()
         read = [*map(self.topic, LANES), topics.registry, *self.inputs]
         read += [self.topic("history")] if self.has_history else []
         state = found[self.topic("state")]
@@ -110,7 +112,11 @@ class Connection:
         """Offers the service's capabilities, and withdraws those that it no longer has."""
         name, registry = self.service.name, self.settings.topics.registry
         ours = registrations(
-            self.service, self.settings.namespace, self.layout.partitions, time.time()
+            self.service,
+            self.settings.namespace,
+            self.layout.partitions,
+            time.time(),
+            self.layout.first_partitions,
         )
         for entry in ours:
             entry.input_origin = self.origins.get(entry.input_topic or "")

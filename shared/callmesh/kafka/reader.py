@@ -49,6 +49,8 @@ class Reader:
 
     def __init__(self, cluster: Cluster, starts: Mapping[Place, int], *, lasting: bool = True):
         self._brokers, self._group = cluster.settings.brokers, cluster.clients.prefix
+        # Left to librdkafka, finding a beginning takes half a second.
+        starts = {**starts, **cluster.beginnings(p for p in starts if starts[p] == BEGINNING)}
         self._cluster, self.reached = cluster, dict(starts)
         self._aim_at_ends()
         self._lock = threading.Lock()  # closing must wait for a poll in another thread
@@ -103,7 +105,7 @@ class Reader:
 
     def _aim_at_ends(self) -> None:
         ends = self._cluster.ends(self.reached).items()
-        self._behind = {place: end for place, end in ends if end > max(self.reached[place], 0)}
+        self._behind = {place: end for place, end in ends if end > self.reached[place]}
         self._progress_at = time.monotonic()
 
     def _note_progress(self, place: Place, offset: int) -> None:

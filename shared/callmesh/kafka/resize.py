@@ -28,9 +28,6 @@ from callmesh.protocol.names import Lane
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import OwnerRow, Resize
 
-# For callers to see the new count, after which nothing more comes to a keyed workflow's old entry.
-_NOTICE_SECONDS = 3.0
-
 
 @dataclass
 class Resized:
@@ -72,13 +69,11 @@ class Resizer:
         self._check_stopped()  # one that joins from now on reads the marks
         self._cluster.grow(self._names, resize.after)
         self._mark(mark, resize.after)
-        self._tell_callers()
-        notice_until = time.monotonic() + _NOTICE_SECONDS
+        self._tell_callers(resize)
         with closing(Replica(self._cluster, self._service)) as replica:
             replica.read_history()
             homes = self._homes(replica.table, resize)
             resized.rows = self._write(self._row_groups(self._row_moves(homes)))
-            time.sleep(max(notice_until - time.monotonic(), 0))
             resized.messages = self._write(self._unread_groups(homes))
             self._write(self._row_groups(rows.source_marks(homes)))
         self._mark(mark.model_copy(update={"resize": None}), resize.after)
@@ -109,7 +104,10 @@ class Resizer:
         for number in range(resize.after):
             table.open(number)
         keyed = {offer.capability for offer in self._offers if offer.keyed}
-        return Homes(table, resize.before, resize.after, keyed)
+        return Homes(table, resize.before, resize.after, keyed, self._first_count(resize))
+
+    def _first_count(self, resize: Resize) -> int:
+        return next(filter(None, (offer.first_partitions for offer in self._offers)), resize.before)
 
     def _workers(self) -> int:
         return self._cluster.members([self._clients.prefix])[self._clients.prefix]
@@ -125,8 +123,9 @@ class Resizer:
         marks = [Change("state", number, "owner", owner.encode()) for number in range(partitions)]
         self._write(self._row_groups([marks]))
 
-    def _tell_callers(self) -> None:
-        ours = [offer.model_copy(update={"partitions": self._after}) for offer in self._offers]
+    def _tell_callers(self, resize: Resize) -> None:
+        counts = {"partitions": resize.after, "first_partitions": self._first_count(resize)}
+        ours = [offer.model_copy(update=counts) for offer in self._offers]
         # Calls go to the latest to register, so another service that has them now must keep them.
         winners = (self._directory.find(offer.capability) for offer in ours)
         entries = ours + [entry for entry in winners if entry and entry.service != self._service]

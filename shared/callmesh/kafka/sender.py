@@ -1,4 +1,4 @@
-"""An idempotent producer outside any transaction, safe to use from any thread."""
+"""A producer outside any transaction, safe to use from any thread."""
 
 import logging
 import math
@@ -54,8 +54,8 @@ class Receipt:
 
 
 class Sender:
-    def __init__(self, clients: Clients, linger_ms: int = 1) -> None:
-        self._producer = clients.producer(linger_ms)
+    def __init__(self, clients: Clients, linger_ms: int = 1, *, idempotent: bool = True) -> None:
+        self._producer = clients.producer(linger_ms, idempotent=idempotent)
         self._lost, self._warned_at = 0, -math.inf
         self._closing = threading.Event()
         self._reporter = threading.Thread(target=self._serve_reports, name="sender", daemon=True)

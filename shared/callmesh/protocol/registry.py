@@ -27,6 +27,11 @@ class Registration(Versioned):
     kind: Literal["agent", "workflow"]
     partitions: int = Field(ge=1)
     keyed: bool = False
+    first_partitions: int | None = Field(
+        default=None,
+        ge=1,
+        description="Before any resize. Keyed requests still enter by this count.",
+    )
     beside_workflows: bool = Field(default=False, description="The service also has workflows")
     approval: str | None = Field(default=None, description="The queue that approves each call")
     description: str = ""
@@ -54,16 +59,19 @@ class Registration(Versioned):
         return "control" if self.kind == "workflow" or self.beside_workflows else "requests"
 
     def partition_for(self, call_id: str) -> int:
-        return entry_partition(self.capability, call_id, self.keyed, self.partitions)
+        if self.keyed:
+            return entry_partition(self.capability, self.first_partitions or self.partitions)
+        return partition_of(call_id, self.partitions)
 
 
-def entry_partition(capability: str, call_id: str, keyed: bool, partitions: int) -> int:
-    """Where a caller sends a request.
+def entry_partition(workflow: str, first_partitions: int) -> int:
+    """Where a caller sends a request for a keyed workflow.
 
-    Only the service can work out a key. So all requests for a keyed workflow enter by one
-    partition, which keeps their order as it passes them on.
+    Only the service can work out a key. So all such requests enter by one partition, which keeps
+    their order as it passes them on. A resize leaves it where it is: callers hear of that one by
+    one, and requests that came by two entries would have no order.
     """
-    return partition_of(capability if keyed else call_id, partitions)
+    return partition_of(workflow, first_partitions)
 
 
 class Heartbeat(Versioned):

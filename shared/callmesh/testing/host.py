@@ -44,6 +44,7 @@ class MemoryHost:
         self._layout = layout = Layout(
             topics=log.topics,
             partitions=log.partitions_of(service.name),
+            first_partitions=log.partitions if service.name in log.resized else None,
             event_partitions=log.partitions,
             worker_id=name,
             input_topic_ids={topic: topic for topic in self.inputs},
@@ -63,7 +64,11 @@ class MemoryHost:
     def register(self) -> None:
         log = self.log
         entries = registrations(
-            self.service, log.topics.namespace, self._layout.partitions, log.now
+            self.service,
+            log.topics.namespace,
+            self._layout.partitions,
+            log.now,
+            self._layout.first_partitions,
         )
         if not self.service.name.startswith(_STAND_IN):  # taking over is what those are for
             self.follow_registry()

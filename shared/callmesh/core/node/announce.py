@@ -15,7 +15,11 @@ _MAX_SCHEMA_BYTES = 400_000
 
 
 def registrations(
-    service: Service, namespace: str, partitions: int, now: float
+    service: Service,
+    namespace: str,
+    partitions: int,
+    now: float,
+    first_partitions: int | None = None,
 ) -> list[Registration]:
     def describe(capability: Capability[Any, Any], **details: Any) -> Registration:
         takes, gives = capability._schemas or (
@@ -26,6 +30,7 @@ def registrations(
             capability=capability.name,
             service=service.name,
             partitions=partitions,
+            first_partitions=first_partitions,
             description=clip(capability.description, MAX_EVENT_TEXT_BYTES),
             input_schema=storable(takes),
             output_schema=storable(gives),

@@ -269,7 +269,9 @@ class Partition:
         partitions = self._world.layout.partitions
         workflow = self._world.service._newest(request.capability)
         if request.key is None and workflow and workflow.key:
-            entry = entry_partition(request.capability, request.call_id, True, partitions)
+            entry = entry_partition(
+                request.capability, self._world.layout.first_partitions or partitions
+            )
             if entry != self._number:
                 return entry
             moved_key = row_key("moved", request.capability, request.call_id)

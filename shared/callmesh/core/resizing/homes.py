@@ -17,6 +17,7 @@ class Homes:
     before: int
     after: int
     keyed: Container[str]  # workflows
+    first: int  # the count before any resize
 
     def old(self, name: str) -> int:
         return partition_of(name, self.before)

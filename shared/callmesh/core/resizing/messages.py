@@ -2,7 +2,7 @@
 
 Left in the topics, they would be passed on behind newer ones, and a key's runs would begin out of
 order. So they become deferred rows, which a worker takes before any record. Those that were already
-on their way to a key's partition come first, then those at the old entry, then the rest.
+on their way to a key's partition come before those that are still at its workflow's entry.
 """
 
 from collections.abc import Iterator
@@ -22,10 +22,11 @@ from callmesh.protocol.messages import (
     decode_message,
 )
 from callmesh.protocol.records import Record
+from callmesh.protocol.registry import entry_partition
 from callmesh.protocol.rows import DeferredRow, SourceRow, row_key
 from callmesh.protocol.values import BadValue, check_value
 
-_ON_ITS_WAY, _AT_THE_OLD_ENTRY, _OTHER = range(3)
+_ON_ITS_WAY, _OTHER = range(2)
 
 
 def deferred_moves(homes: Homes) -> Iterator[list[Change]]:
@@ -67,8 +68,7 @@ def _route(homes: Homes, message: Deferrable, origin: int) -> tuple[list[int], i
     if not isinstance(message, Request):
         return _route_steering(homes, message, origin), _OTHER
     if message.key is None and message.capability in homes.keyed:
-        entry = homes.new(message.capability)
-        return [entry], _OTHER if origin == entry else _AT_THE_OLD_ENTRY
+        return [entry_partition(message.capability, homes.first)], _OTHER
     if (source := message.source) and not source.counted:
         key = row_key("source", message.capability, source.topic_id, source.partition)
         mark = homes.table.open(origin).state.get(key)

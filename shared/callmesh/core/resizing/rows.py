@@ -100,7 +100,7 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
     kind, *names = parts_of(row.key)
     value = row.value or b""
     match kind, names:
-        case ("job", [_, name]) | ("memory", [_, name]) | ("moved", [name, _]):
+        case ("job", [_, name]) | ("memory", [_, name]):
             return row.moved_to(homes.new(name))
         case ("entry" | "account", [workflow, run_id, _]):
             return row.moved_to(homes.new(homes.name_of(workflow, run_id, row.partition) or run_id))

@@ -29,6 +29,7 @@ class Layout:
 
     topics: Topics
     partitions: int
+    first_partitions: int | None = None  # if the service has been resized
     event_partitions: int
     worker_id: str
     input_topic_ids: Mapping[str, str] = field(default_factory=dict)
