@@ -442,8 +442,9 @@ class Handle(Generic[Out]):
 
     async def _stored_outcome(self) -> Outcome:
         was_located, place = self._place is not None, await self._locate()
-        if not was_located and place.view and place.view.row.outcome:
-            return place.view.row.outcome
+        view = None if was_located else place.view
+        if view and view.row.outcome and not view.is_masked:
+            return view.row.outcome
         rows = self._client._inspector.watch(place)
         while True:
             row = await asyncio.to_thread(next, rows)

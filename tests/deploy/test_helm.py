@@ -106,6 +106,12 @@ def test_ones_own_agent_gets_a_worker_topics_and_scaling(render):
     assert "replicas" not in objects["Deployment", "mesh-notes"]["spec"]
 
 
+def test_a_service_changes_format_only_when_asked(render):
+    for values, asked in ({}, False), ({"provision": {"upgrade": True}}, True):
+        jobs = pod(render(values), "provision", "Job")["initContainers"]
+        assert {"--upgrade" in job["command"] for job in jobs} == {asked}
+
+
 def test_a_part_can_override_a_default_with_nothing(render):
     everywhere = {"defaults": {"keda": {"enabled": True}}}
     own = {"services": {"judge": {"keda": {"enabled": False}, "replicas": 0}, "external": None}}

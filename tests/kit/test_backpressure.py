@@ -11,6 +11,7 @@ from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Heartbeat
 from callmesh.protocol.reports import Wait
 from callmesh.testing import Mesh
+from kit.desk import Desk
 from kit.parts import echo, other, raising, slow
 
 stuck, healthy = Capability("stuck", str, str), Capability("healthy", str, str)
@@ -217,3 +218,25 @@ async def test_a_slow_agent_holds_up_no_other_agent_of_its_service():
         assert (full.capability, full.active, full.queued) == ("echo", 5, 25)
         opened.set()
         assert [await call.result() for call in calls] == [str(number) for number in range(30)]
+
+
+def test_a_timeout_that_falls_due_in_line_holds_against_a_later_signal():
+    async def hog_or_wait(ctx, text):
+        if text == "hog":
+            return await ctx.call(echo, text, timeout=100)
+        try:
+            async with asyncio.timeout(10):
+                return await ctx.receive("go", str)
+        except TimeoutError:
+            return "timed out"
+
+    one = Desk(hog_or_wait, room=1)
+    one.start("waiter")
+    one.start("hog")
+    one.log.now += 50
+    one.work()
+    one.signal("waiter", "late")
+    assert not one.replies()
+    one.log.now += 100
+    one.work()
+    assert one.replies() == [None, "timed out"]

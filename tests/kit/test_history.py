@@ -1,19 +1,16 @@
 """What a new owner reads, what it does before it has read the history, and what it believes."""
 
-import json
+import asyncio
 
 import pytest
+from pydantic import BaseModel, SecretStr
 
-from callmesh import Service
-from callmesh.core import outside
-from callmesh.core.node.queries import reports_for
+from callmesh import Capability
 from callmesh.core.state.checkpoint import Checkpoint, LogFacts
-from callmesh.protocol.headers import ReplyAddress
-from callmesh.protocol.messages import Query, RetryRun
-from callmesh.testing.host import MemoryHost
-from callmesh.testing.log import MemoryLog
+from callmesh.protocol.messages import PauseRun, RetryRun
 from callmesh.testing.store import MemoryStore
-from kit.parts import flow
+from kit.desk import Desk
+from kit.parts import echo, flow
 
 HISTORY = "history", 0
 
@@ -25,69 +22,12 @@ async def workflow(ctx, text):
     return [await ctx.receive("go", str) if text.startswith("wait") else text, ctx.memory["runs"]]
 
 
-class Desk:
-    """One partition, and whichever worker owns it now."""
-
-    def __init__(self, **options):
-        self.log, self.service, self.options = MemoryLog("test", 1), Service("desk"), options
-        self.service.workflow(flow, key=lambda text: text.split()[-1])(workflow)
-        self.take_over()
-        self.host.register()
-        self.work()
-
-    def take_over(self, store=None, *, with_history=True, **options):
-        """Returns how many records of each changelog it had to read."""
-        self.host = host = MemoryHost(
-            self.service, self.log, "w", store=store, **self.options | options
-        )
-        host.begin_reading([0])
-        unread = {
-            c: len([r for r in self.changelog(c) if r.offset >= at])
-            for (c, _), at in host.unread.items()
-        }
-        for part in [part for part in host.unread if with_history or part != HISTORY]:
-            host.read(part)
-        host.claim()
-        host.cut_and_commit()
-        host.node.serve(host.now)
-        return unread
-
-    def changelog(self, name):
-        return self.log.partition(f"test.desk.{name}", 0)
-
-    def work(self):
-        host = self.host
-        while True:
-            worked = host.follow_registry() | host.poll_all() | host.node.take_turn(host.now, 100)
-            host.take_effects()
-            if host.node.commit_within is not None:
-                host.cut_and_commit()
-            elif not worked:
-                return
-
-    def start(self, text, run_id=None):
-        request = outside.new_request(flow, text, run_id or text, None, None, self.log.now)
-        address = ReplyAddress(topic="test.replies", partition=0)
-        server = self.host.directory.find(flow.name)
-        self.log.append([outside.request_record(self.log.topics, server, request, address)])
-        self.work()
-
-    def steer(self, message):
-        self.log.append([outside.control_record(self.log.topics, "desk", 0, message)])
-        self.work()
-
-    def signal(self, run_id):
-        self.steer(outside.new_signal(flow.name, run_id, "go", "gone"))
-
-    def replies(self):
-        return [json.loads(record.value).get("output") for record in self.log.read("test.replies")]
-
-    def ask(self, **query):
-        return reports_for(Query(call_id="q", **query), "desk", self.host.table.partitions[0])
+def keyed_desk(**options):
+    return Desk(workflow, key=lambda text: text.split()[-1], **options)
 
 
 def test_what_a_new_owner_reads_before_it_serves_does_not_grow_with_ended_runs():
-    desk, read = Desk(sweep_after=50), []
+    desk, read = keyed_desk(sweep_after=50), []
     desk.start("wait old")
     for number in range(400):
         desk.start(f"wait {number}")
@@ -100,7 +40,7 @@ def test_what_a_new_owner_reads_before_it_serves_does_not_grow_with_ended_runs()
 
 
 def test_a_restart_with_its_disk_reads_only_what_it_lacks():
-    desk = Desk()
+    desk = keyed_desk()
     desk.start("a")
     backup = MemoryStore(desk.host.store.values)
     desk.start("b")
@@ -111,7 +51,7 @@ def test_a_restart_with_its_disk_reads_only_what_it_lacks():
 
 
 def test_open_runs_move_while_what_may_name_an_ended_run_waits_for_the_history():
-    desk = Desk()
+    desk = keyed_desk()
     for text in "first k", "wait k", "fail f":
         desk.start(text)
     desk.take_over(with_history=False)
@@ -130,7 +70,7 @@ def test_open_runs_move_while_what_may_name_an_ended_run_waits_for_the_history()
 
 
 def test_ended_rows_of_format_1_move_to_the_history_and_still_count():
-    desk = Desk(has_history=False)
+    desk = keyed_desk(has_history=False)
     for text in "first k", "wait k", "other o":
         desk.start(text)
     assert not desk.changelog("history")
@@ -147,7 +87,7 @@ def test_ended_rows_of_format_1_move_to_the_history_and_still_count():
 
 
 def test_runs_are_listed_newest_first_in_pages_and_without_their_values():
-    desk = Desk(max_runs_in_memory=2)
+    desk = keyed_desk(max_runs_in_memory=2)
     texts = [f"{('done', 'wait', 'fail')[number % 3]} {number}" for number in range(30)]
     for text in texts:
         desk.log.now += 1
@@ -169,11 +109,67 @@ def test_runs_are_listed_newest_first_in_pages_and_without_their_values():
 
 
 def test_an_answer_that_does_not_fit_a_record_is_sent_in_several():
-    desk = Desk()
+    desk = keyed_desk()
     for name in "abc":
         desk.start("x" * 800_000 + f" {name}", name)
     reports = desk.ask(ids=list("abc"))
     assert [(len(r.found), r.continued) for r in reports] == [(1, True), (1, True), (1, False)]
+
+
+def test_a_page_ends_early_when_its_runs_have_many_calls():
+    async def fan_out(ctx, text):
+        return await asyncio.gather(*(ctx.call(echo, str(n), timeout=None) for n in range(600)))
+
+    desk = Desk(fan_out)
+    for name in "abc":
+        desk.start(name)
+    (first,) = desk.ask()
+    (second,) = desk.ask(after=first.next)
+    assert (len(first.found), len(second.found), second.next) == (2, 1, None)
+
+
+def test_a_report_hides_the_secrets_in_an_output():
+    class Login(BaseModel):
+        user: str
+        password: SecretStr
+
+    async def issue(ctx, text):
+        return Login(user=text, password="correct horse")
+
+    desk = Desk(issue, capability=Capability(flow.name, str, Login))
+    desk.start("ada")
+    (found,) = desk.ask(ids=["ada"])[0].found
+    assert (found.row.outcome.output, found.masked) == (
+        {"user": "ada", "password": "[secret]"},
+        True,
+    )
+
+
+@pytest.mark.parametrize("signals", [900, 990])
+def test_a_retried_run_has_its_whole_journal_before_the_history_is_read(signals):
+    """Just under and just over the size that moves, with each entry written twice."""
+    mended = []
+
+    async def count(ctx, text):
+        received = 0
+        while (value := await ctx.receive("go", str)) != "gone":
+            received += 1
+            assert value != "boom" or mended
+        return received
+
+    desk = Desk(count)
+    desk.start("a")
+    desk.steer(PauseRun(capability=flow.name, call_id="a", paused=True))
+    for value in *["x" * 900] * signals, "boom":
+        desk.signal("a", value, work=False)
+    desk.steer(PauseRun(capability=flow.name, call_id="a", paused=False))
+    mended.append(True)
+    desk.steer(RetryRun(capability=flow.name, call_id="a", revision=0))
+    desk.take_over(with_history=False)
+    desk.signal("a")
+    assert desk.ask(ids=["a"])[0].reading_history
+    desk.host.read(HISTORY)
+    assert desk.ask(ids=["a"])[0].found[0].row.outcome.output == signals + 1
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import os
 import time
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from callmesh import CallFailed, Capability, Retry, Service, TerminalError, Topic
 
@@ -120,3 +120,10 @@ async def _call_step(ctx, step):
 
 spare = Capability("spare", str, str)
 supervisor.agent(spare)(lambda ctx, text: "SPARE")
+
+vault = Service("vault")
+
+
+@vault.workflow(Capability("issue", str, SecretStr), input=Topic("{namespace}.users"))
+async def issue(ctx, user):
+    return SecretStr(f"{user}'s password")

@@ -89,3 +89,15 @@ async def test_runs_are_found_and_paged_alike_by_the_workers_and_from_the_topics
     asked = queries()
     assert await look() == (listed, shown)
     assert queries() == asked
+
+
+async def test_a_secret_in_an_output_is_read_from_the_table_and_never_reported(rig):
+    rig.start("vault")
+    rig.produce("users", b'"ada"')
+    rig.wait_for("vault.history", 1)
+    (run,) = rig.json("runs", "list")
+    assert rig.json("runs", "show", run["run_id"])["result"]["output"] == "[secret]"
+    assert rig.json("runs", "result", run["run_id"])["output"] == "ada's password"
+    async with rig.client() as client:
+        assert await client.handle(run["run_id"]).result() == "ada's password"
+    assert not any(b"password" in record.value() for record in rig.read("replies"))

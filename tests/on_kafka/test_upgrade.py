@@ -127,12 +127,13 @@ def upgraded(request, brokers, tmp_path_factory):
         rig.library, rig.effects_of_release = library, rig.effects()
 
         # Until the upgrade step this code stays in format 1, and so the release can follow it.
+        assert "stays in format 1" in rig.cli("topics", "provision", f"{PROGRAM}:flows").stderr
         for env in None, {"PYTHONPATH": f"{library}:{TESTS}"}:
             worker = rig.spawn("worker", f"{PROGRAM}:flows", env=env)
             rig.wait_for_log(worker, "serving partitions")
             worker.stop()
-            assert env or "callmesh topics provision" in worker.log_tail(100)
-        rig.cli("topics", "provision", f"{PROGRAM}:flows", f"{PROGRAM}:tools")
+            assert env or "callmesh topics provision --upgrade" in worker.log_tail(100)
+        rig.cli("topics", "provision", "--upgrade", f"{PROGRAM}:flows", f"{PROGRAM}:tools")
         rig.effects_before = rig.effects()
 
         rig.open_gate("upgraded")

@@ -127,9 +127,15 @@ class Faults:
         """Part of it, then some more traffic, and then all of it again."""
         group = worker.group
         if group.has_history and not group.down:
-            resize = Resize(self._simulation, group, group.partitions + self._rng.randint(1, 2))
-            self._clock.after(1, resize.run, self._rng.randrange(20))
-            self._clock.after(SESSION_SECONDS, resize.run, None)
+            before, after = group.partitions, group.partitions + self._rng.randint(1, 2)
+            resize = Resize(self._simulation.log, group.service, before, after)
+
+            def run(most_writes):
+                self._clock.note(group.service.name, "is resized to", after, "; cut:", most_writes)
+                self._simulation.seen["writes of resizes"] += resize.run(most_writes)
+
+            self._clock.after(1, run, self._rng.randrange(20))
+            self._clock.after(SESSION_SECONDS, run, None)
             self._outage(worker)
 
     def _outage(self, worker):

@@ -51,12 +51,29 @@ class People:
             self._clock.after(rng.uniform(0, seconds / 2), self._send_invalid_ticket)
         if rng.random() < 0.3:
             self._clock.after(rng.uniform(0, seconds / 4), self._pause)
+        if rng.random() < 0.15:  # a crowd, which fills an agent, or wakes all at once
+            ask, when = (
+                rng.choice([self._ask_agent, self._ask_sleeper]),
+                rng.uniform(0, seconds / 2),
+            )
+            for number in range(5):
+                self._clock.after(when, self._ask, f"c{number}", ask)
 
     # Asking.
 
-    def _ask(self, name):
+    def _ask_agent(self, name, planner):
+        plan = ["call", "rated", planner.agent_call()[2], {}]
+        return self._call(AGENTS["rated"], name, plan[2], plan, None)
+
+    def _ask_sleeper(self, name, planner):
+        plan = ["in_turn", ["sleep", 4], planner.agent_call("slow")]
+        return self._call(WORKFLOWS["flow"], name, {"name": name, "plan": plan}, plan, None)
+
+    def _ask(self, name, ask=None):
         rng, planner = self._rng, Planner(self._rng, name)
-        if rng.random() < 0.15:
+        if ask:
+            root = ask(name, planner)
+        elif rng.random() < 0.15:
             plan = planner.agent_call()
             root = self._call(AGENTS[plan[1]], name, plan[2], plan, None)
         else:

@@ -10,14 +10,12 @@ from simulation.clock import COPY_HEADER
 
 
 class Resize:
-    def __init__(self, simulation, group, partitions):
-        self._simulation, self._log, self._service = simulation, simulation.log, group.service
-        self._before, self._after = group.partitions, partitions
+    def __init__(self, log, service, before, after):
+        self._log, self._service, self._before, self._after = log, service, before, after
 
-    def run(self, most_writes):
-        name, simulation = self._service.name, self._simulation
-        simulation.clock.note(name, "is resized to", self._after, "; most writes:", most_writes)
-        self._log.resized[name] = self._after
+    def run(self, most_writes=None):
+        """Returns how many it made."""
+        self._log.resized[self._service.name] = self._after
         host = MemoryHost(self._service, self._log, "resize")
         host.register()
         host.begin_reading(range(self._after))
@@ -25,10 +23,13 @@ class Resize:
             host.read(part)
         keyed = {w.capability.name for w in self._service._newest_workflows() if w.key}
         homes = Homes(host.table, self._before, self._after, keyed, self._log.partitions)
+        rows.check_open_runs(homes)
+        writes = 0
         for records, offsets in islice(self._groups(homes), most_writes):
-            simulation.seen["writes of resizes"] += 1
+            writes += 1
             self._log.append(records)
             self._log.committed |= offsets
+        return writes
 
     def _groups(self, homes):
         owner = rows.owner_for_all(homes.table).encode()

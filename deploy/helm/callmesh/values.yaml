@@ -82,6 +82,7 @@ gateway:
 # Creates and checks the topics before each install and upgrade. Workers then create none.
 provision:
   enabled: true
+  upgrade: false  # moves every service to the newest format: see docs/operations.md
 
 podMonitor:  # for the Prometheus operator
   enabled: false

@@ -164,7 +164,7 @@ def result(
     from callmesh.views.runs import result_of
 
     place, began = _locate(mesh, run_id, capability), time.monotonic()
-    ended = place.view.result if place.view else None
+    ended = place.view.result if place.view and not place.view.is_masked else None
     if ended is None:
         with closing(mesh.watch(place)) as rows:
             while (row := next(rows)) is None or (ended := result_of(row)) is None:

@@ -49,10 +49,15 @@ def list_topics(mesh: "Inspector", output: str) -> None:
 @click.option(
     "--dry-run", is_flag=True, help="Only show what is missing, and how it would be made."
 )
+@click.option(
+    "--upgrade", is_flag=True, help="Move the services to the newest format. There is no way back."
+)
 @options.partitions_option
 @options.output_option
 @options.with_inspector
-def provision(mesh: "Inspector", targets: tuple[str, ...], dry_run: bool, output: str) -> None:
+def provision(
+    mesh: "Inspector", targets: tuple[str, ...], dry_run: bool, upgrade: bool, output: str
+) -> None:
     """Create the shared topics and those of the services, and check the ones that exist."""
     from callmesh.kafka import provision as rules
     from callmesh.loading import load_service
@@ -60,7 +65,11 @@ def provision(mesh: "Inspector", targets: tuple[str, ...], dry_run: bool, output
     cluster, services = mesh.cluster, [load_service(target) for target in targets]
     plans = {plan.name: plan for plan in rules.shared_plans(cluster.settings)}
     for service in services:
-        plans |= {plan.name: plan for plan in rules.service_plans(cluster, service)}
+        history = upgrade or not rules.is_in_format_1(cluster, service.name)
+        if not history:
+            say(f"{service.name} stays in format 1: add --upgrade once no older worker is left.")
+        own = rules.service_plans(cluster, service, history=history)
+        plans |= {plan.name: plan for plan in own}
     found = existing = cluster.describe(plans)
     missing = [plan for plan in plans.values() if plan.name not in existing]
     if not dry_run:

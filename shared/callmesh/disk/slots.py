@@ -33,12 +33,14 @@ _ABANDONED_SECONDS = 2 * 86_400
 class Slot:
     """Without a `folder` it uses the user's cache, or a temporary folder if that is read-only."""
 
-    def __init__(self, folder: str | None, group: str) -> None:
+    def __init__(self, folder: str | None, group: str, *, empty: bool = False) -> None:
         root = Path(folder).expanduser().absolute() if folder else _default_folder()
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
             self.folder, self._lock = _take_free_slot(root, group)
             _delete_abandoned(root)
+            if empty:
+                self.discard()
             self.store = self._open()
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -51,6 +53,14 @@ class Slot:
     def discard(self) -> None:
         for folder in self.folder.glob("store-*"):
             shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        """Deletes the store, and frees the slot."""
+        with self._lock:
+            try:
+                self.store.close()
+            finally:
+                self.discard()
 
     def _open(self) -> RocksStore:
         try:

@@ -50,6 +50,7 @@ class Asking:
         found = cluster.describe(sorted(names)).values()
         self.homes = [Home(names[info.name], n) for info in found for n in range(info.partitions)]
         self.up = set(up)
+        self.waited_for: set[str] = set()  # the services that the user was told are slow
 
     def close(self) -> None:
         self._stack.close()
@@ -119,7 +120,8 @@ class Asking:
         replica = self._replicas[home.service]
         if query.needs_history:
             replica.read_history()
-        return _joined(reports_for(query, home.service, replica.table.open(home.partition)))
+        table = replica.table.open(home.partition)
+        return _joined(reports_for(query, home.service, table, with_secrets=True))
 
 
 def _reports_in(records: list[Record], key: bytes) -> Iterable[Report]:

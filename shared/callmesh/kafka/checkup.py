@@ -90,9 +90,7 @@ def _topics(mesh: Inspector, services: Sequence[Service]) -> Iterator[Finding]:
     findings = list(_replication(cluster, found, configs))
     if old := [name for topic, name in histories.items() if topic not in found]:
         detail = f"{some(old)}: in format 1, so ended runs slow every takeover"
-        mend = (
-            "run `callmesh topics provision`, naming each MODULE:SERVICE, and restart the workers"
-        )
+        mend = "run `callmesh topics provision --upgrade MODULE:SERVICE`, and restart the workers"
         findings.append(Finding("topics", "warning", detail, mend))
     for service in known.values():
         try:

@@ -172,11 +172,10 @@ class Connection:
         return TopicChanged(f"service {self.service.name} has been upgraded to format 2")
 
     def _add_history(self, found: dict[str, TopicInfo]) -> bool:
-        """Only a new service gets it unasked: format 2 stops any older worker that is still up."""
-        state = found[self.topic("state")]
+        state, name = found[self.topic("state")], self.service.name
         try:
-            if self.settings.create_topics and not any(self.cluster.ends(state.places).values()):
-                plan = provision.history_plan(self.settings, self.service.name, state.partitions)
+            if self.settings.create_topics and not provision.is_in_format_1(self.cluster, name):
+                plan = provision.history_plan(self.settings, name, state.partitions)
                 provision.ensure(self.cluster, [plan])
             found[self.topic("history")] = self._find_history()
         except SetupError as error:
@@ -189,7 +188,7 @@ class Connection:
         if (info := self.cluster.describe([name]).get(name)) is None:
             raise SetupError(
                 f"{name} does not exist: once every worker runs this version, run "
-                f"`callmesh topics provision MODULE:SERVICE{flags}`, and restart them"
+                f"`callmesh topics provision --upgrade MODULE:SERVICE{flags}`, and restart them"
             )
         self._check_rights(history_needs(self.service, self.settings))
         return info

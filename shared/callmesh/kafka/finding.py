@@ -1,6 +1,7 @@
 """Finds and lists runs, a page at a time. Every call blocks."""
 
 import heapq
+import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from callmesh.protocol.messages import Query
 from callmesh.protocol.reports import Report
 from callmesh.protocol.rows import row_key
 from callmesh.views.runs import RunView
+
+log = logging.getLogger("callmesh.client")
 
 _AGAIN_SECONDS = 0.25
 
@@ -39,6 +42,9 @@ def newest(asking: Asking, before: RunView | None = None, **wanted: Any) -> Iter
 def _pages(asking: Asking, query: Query, home: Home, report: Report) -> Iterator[RunView]:
     while True:
         if report.reading_history and query.needs_history:
+            if home.service not in asking.waited_for:
+                asking.waited_for.add(home.service)
+                log.warning("waiting for a new worker of %s to read its ended runs", home.service)
             time.sleep(_AGAIN_SECONDS)
         else:
             yield from _views(report)
@@ -50,7 +56,9 @@ def _pages(asking: Asking, query: Query, home: Home, report: Report) -> Iterator
 
 def _views(report: Report) -> Iterable[RunView]:
     return (
-        RunView(report.service, report.partition, f.row, f.status, f.detail, f.held_letters)
+        RunView(
+            report.service, report.partition, f.row, f.status, f.detail, f.held_letters, f.masked
+        )
         for f in report.found
     )
 

@@ -176,7 +176,11 @@ class Inspector:
             # From before the question, so that an end which the answer lacks is yet to be read.
             with closing(Reader(self.cluster, self.cluster.ends(changelogs))) as reader:
                 with self.asking() as asking:
-                    rows = [view.row for view in _by_id(asking, place.call_id, place.capability)]
+                    views = _by_id(asking, place.call_id, place.capability)
+                    if any(view.is_masked for view in views):  # only the topics have its secrets
+                        asking.up.discard(place.service)
+                        views = _by_id(asking, place.call_id, place.capability)
+                rows = [view.row for view in views]
                 check_at = time.monotonic() + _TOPICS_CHECK_SECONDS
                 while True:
                     yield next((row for row in rows if row.outcome), None)

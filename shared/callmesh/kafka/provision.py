@@ -86,6 +86,13 @@ def service_plans(cluster: Cluster, service: Service, *, history: bool = True) -
     return plans
 
 
+def is_in_format_1(cluster: Cluster, service: str) -> bool:
+    """Only a new service gets format 2 unasked, because it stops any older worker."""
+    state, history = (cluster.settings.topics.of(service, name) for name in ("state", "history"))
+    found = cluster.describe([state, history])
+    return found.keys() == {state} and any(cluster.ends(found[state].places).values())
+
+
 def input_topics(service: Service, settings: Settings) -> list[str]:
     return [w.input._resolve(settings.namespace) for w in service._newest_workflows() if w.input]
 

@@ -1,13 +1,11 @@
 """A service's table, read from its topics into a temporary store, for when no worker is up."""
 
-import tempfile
 from collections import defaultdict
 from contextlib import closing
-from pathlib import Path
 
 from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.table import Table
-from callmesh.disk.rocks import RocksStore
+from callmesh.disk.slots import Slot
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import Reader, from_beginning
@@ -21,9 +19,8 @@ class Replica:
     def __init__(self, cluster: Cluster, service: str) -> None:
         self._cluster = cluster
         self._history_topic: str | None = cluster.settings.topics.of(service, "history")
-        self._folder = tempfile.TemporaryDirectory(prefix="callmesh-replica-")
-        self._store = RocksStore(Path(self._folder.name))
-        self.table = Table(self._store, has_history=True)
+        self._slot = Slot(cluster.settings.state_dir, "replica", empty=True)
+        self.table = Table(self._slot.store, has_history=True)
         starts = state_starts(cluster, service)
         for place in starts:
             self._begin("history", place.partition, 0, 0)
@@ -36,8 +33,7 @@ class Replica:
             self._read("history", self._cluster.beginnings(from_beginning(self._cluster, topic)))
 
     def close(self) -> None:
-        with self._folder:
-            self._store.close()
+        self._slot.close()
 
     def _begin(self, changelog: Changelog, number: int, start: int, end: int) -> None:
         partition = self.table.open(number)

@@ -49,7 +49,9 @@ class Resizer:
         if self._topics.of(service, "state") not in self._found:
             raise SetupError(f"there is no service {service} in namespace {self._topics.namespace}")
         if missing := [name for name in self._names if name not in self._found]:
-            raise SetupError(f"{missing[0]} does not exist: run `callmesh topics provision` first")
+            raise SetupError(
+                f"{missing[0]} does not exist: run `callmesh topics provision --upgrade`"
+            )
         self._directory = directory = mesh.directory()
         self._offers = [e for e in directory.registrations.values() if e.service == service]
         self._after = partitions

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from callmesh.core.node.node import Node
@@ -60,11 +62,13 @@ async def read_changelogs(
     if not unread:
         return 0
     places = {place: starts[part] for place, part in unread.items()}
-    reader = await asyncio.to_thread(Reader, connection.cluster, places, lasting=False)
+    thread = ThreadPoolExecutor(1, "restore")  # handlers can fill the loop's own pool
+    in_thread = partial(asyncio.get_running_loop().run_in_executor, thread)
+    reader = await in_thread(partial(Reader, connection.cluster, places, lasting=False))
     try:
         while unread:
             chunk: defaultdict[Place, list[Record]] = defaultdict(list)
-            for record in await asyncio.to_thread(reader.poll_many):
+            for record in await in_thread(reader.poll_many):
                 chunk[record.place].append(record)
             for place, part in list(unread.items()):
                 _check_no_deletion_was_missed(place.topic, logs[part], time.monotonic() - began)
@@ -74,7 +78,8 @@ async def read_changelogs(
                     del unread[place]
             await store()
     finally:
-        asyncio.get_running_loop().run_in_executor(None, reader.close)
+        thread.submit(reader.close)
+        thread.shutdown(wait=False)
     return count
 
 

@@ -1,4 +1,4 @@
-"""A worker's answer to a query. Every client can read it, so it holds no input."""
+"""A worker's answer to a query. Every client can read it, so it holds no input or secret."""
 
 from typing import Annotated, Literal
 
@@ -17,6 +17,7 @@ class Found(Part):
     status: RunStatus
     detail: str
     held_letters: list[str] = Field(default_factory=list)
+    masked: bool = Field(default=False, description="Secrets in the output have been hidden")
 
 
 class Wait(Part):

@@ -19,6 +19,7 @@ class RunView:
     status: RunStatus
     detail: str
     held_letters: list[str] = field(default_factory=list)
+    is_masked: bool = False  # a worker has hidden the secrets in its output
 
     @property
     def id(self) -> str:

@@ -23,6 +23,7 @@ spec:
         {{- $both := mergeOverwrite (pick $own "image" "env" | deepCopy) (deepCopy $job) }}
         {{- $_ := set $both "secrets" (concat ($own.secrets | default list) ($job.secrets | default list)) }}
         {{- $command := list "callmesh" "topics" "provision" $own.target }}
+        {{- if $job.upgrade }}{{ $command = append $command "--upgrade" }}{{ end }}
         - {{ dict "root" $ "name" $name "own" $both "command" $command | include "callmesh.container" | indent 10 | trim }}
         {{- end }}
         {{- end }}

@@ -44,9 +44,10 @@ class Backpressure:
         self.queued, deferred, layout = Counter(), 0, self._world.layout
         queued_bytes: Counter[str] = Counter()
         for partition in self._world.table.partitions.values():
-            deferred += _weight(*partition.state.tallies.get("deferred", (0, 0)))
             for name, (count, size) in partition.state.tallies.items():
-                if name.startswith("queued/"):
+                if name.startswith("deferred/"):
+                    deferred += _weight(count, size)
+                elif name.startswith("queued/"):
                     self.queued[name.removeprefix("queued/")] += count
                     queued_bytes[name.removeprefix("queued/")] += size
         weights = {name: _weight(count, queued_bytes[name]) for name, count in self.queued.items()}
@@ -56,7 +57,7 @@ class Backpressure:
 
     def holds(self, topic: str) -> bool:
         """For the requests topic, or an input topic."""
-        if self._holds_requests():  # an input record becomes a request
+        if self._has_many_deferred or self.holds_requests():  # an input record becomes a request
             return True
         told = self._world.directory.overflowing
         names = [workflow.capability.name for workflow in self._readers.get(topic, ())]
@@ -72,13 +73,13 @@ class Backpressure:
         is_shared = len(self._capabilities) > 1 or self._world.service._adopt is not None
         return is_shared and (capability in self.at_bound or not self._world.table.has_history)
 
-    def _holds_requests(self) -> bool:
+    def holds_requests(self) -> bool:
         service = self._world.service
         if not self._world.table.has_history:
             return len(self._room.queued) >= _MAX_QUEUED_IN_MEMORY or any(
                 map(self._lines.is_full, [*service._workflows, *self._scheduler.capabilities])
             )
-        if self.at_bound or self._has_many_deferred:
+        if self.at_bound:
             return True
         is_known = bool(self._capabilities) and service._adopt is None
         return is_known and all(map(self.is_full, self._capabilities))

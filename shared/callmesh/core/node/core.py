@@ -188,6 +188,18 @@ class Core:
         self._size.steps += admitted
         return admitted
 
+    def take_deferred_request(self, now: float) -> bool:
+        """Call it before each record of the requests topic: these are older."""
+        for partition in self._partitions.values():
+            if partition.deferral.has_ready_request:
+                self._at(now, "deferred")
+                if self.draining or self._backpressure.holds_requests():
+                    return False
+                self._size.steps += 1
+                partition.deferral.take_request()
+                return True
+        return False
+
     def on_history_read(self, number: int, now: float) -> None:
         self._at(now, "restore")
         if number in self._partitions:

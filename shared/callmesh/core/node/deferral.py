@@ -2,11 +2,12 @@
 
 Without the history, an id that is not open may be new or may have ended, and guessing would run a
 ticket twice or lose a retry. Such a message becomes a row, so that its offset can be committed and
-the messages behind it can go on. Once the history is read, these rows are taken in order, ahead of
-any further record.
+the messages behind it can go on. Once the history is read, these rows count as the front of the
+topic that they came from: control goes at once, and requests take their turns as new work.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState
@@ -38,31 +39,55 @@ def deferred_row(message: Deferrable, record: Record, address: ReplyAddress | No
 
 
 class Deferral:
-    """`handle` is given each message's record again."""
+    """`handle` is given each message's record again, once `must_wait` is false of it."""
 
-    def __init__(self, state: PartitionState, handle: Callable[[Record], None]) -> None:
+    def __init__(
+        self,
+        state: PartitionState,
+        handle: Callable[[Record], None],
+        must_wait: Callable[[Deferrable], bool],
+    ) -> None:
         self._state = state
         self._world = state.world
         self._handle = handle
+        self._must_wait = must_wait
 
     def keep(self, row: DeferredRow, order: int) -> None:
         key = deferred_key(self._world.layout.partitions, _WORKERS_RANK, f"{order:019}")
         self._state.put(key, row)
 
-    def resume(self) -> None:
-        if self._state.table.state.count("deferred"):
-            self._state.set_timer("deferred", None, AT_ONCE, self._take_one)
+    @property
+    def has_ready_request(self) -> bool:
+        table = self._state.table
+        return "deferred/requests" in table.state.tallies and not table.is_reading("history")
 
-    def _take_one(self) -> None:
-        table, world = self._state.table, self._world
-        if table.is_reading("history") or (first := table.state.first("deferred")) is None:
+    def take_request(self) -> None:
+        if first := self._state.table.state.first("deferred/requests"):
+            self._take(first.key)
+
+    def resume(self, after: str = "") -> None:
+        """Call it before the history is read, too.
+
+        A resize leaves control for runs that are open, which a later record must not overtake.
+        """
+        if self._state.table.state.count("deferred/control"):
+            self._state.set_timer("deferred", None, AT_ONCE, partial(self._take_control, after))
+
+    def _take_control(self, after: str) -> None:
+        rows, index = self._state.table.state, "deferred/control"
+        is_skipping = self._state.table.is_reading("history")
+        if entry := next(rows.scan(index, after), None) if is_skipping else rows.first(index):
+            self._take(entry.key)
+            self.resume(str(entry))
+
+    def _take(self, row_key: str) -> None:
+        row, world = self._state.read(row_key, DeferredRow), self._world
+        if self._must_wait(row.message):
             return
-        row = self._state.read(first.key, DeferredRow)
-        self._state.delete(first.key)
+        self._state.delete(row_key)
         headers = [*(row.reply_to.request_headers() if row.reply_to else ())]
         headers += trace_headers(row.traceparent)
         topic, message = world.topics.of(world.service.name, row.lane), row.message
         key, value = message.call_id.encode(), message.encode()
         world.cause = "deferred"
         self._handle(Record(topic, row.partition, key, value, headers, row.offset, row.written_at))
-        self.resume()

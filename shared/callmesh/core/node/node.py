@@ -226,7 +226,8 @@ class Node:
         return not self._is_catching_up(now) and self.core.do_chore(now)
 
     def _take_request(self, now: float) -> bool:
-        return self._take_new_work(self._requests_topic, now)
+        taken = self.core.take_deferred_request(now)
+        return taken or self._take_new_work(self._requests_topic, now)
 
     def _take_input(self, now: float) -> bool:
         """All inputs share one turn, as each record becomes a request that needs a turn too."""

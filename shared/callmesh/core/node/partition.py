@@ -79,7 +79,7 @@ class Partition:
         self._state = state = PartitionState(world, number)
         self._requests = requests = RequestLog(state)
         self._questions = questions = Questions(state, self._on_question_closed)
-        self._deferral = Deferral(state, self.on_record)
+        self.deferral = Deferral(state, self.on_record, self._must_wait)
         self.jobs = Jobs(state, requests, scheduler, questions, shared.lines)
         self.runs = Runs(state, requests, questions, shared)
         self.sweep = Sweep(state)
@@ -100,13 +100,15 @@ class Partition:
                     self.runs.detached.restore(row)
             if isinstance(row, WorkRow):  # 0.1.0 set no numbers aside
                 self._requests.ownership.note_order(row.order)
-        if not self._state.table.is_reading("history"):
+        if self._state.table.is_reading("history"):
+            self.deferral.resume()
+        else:
             self.on_history_read()
 
     def on_history_read(self) -> None:
         self.jobs.on_history_read()
         self._upkeep.on_history_read()
-        self._deferral.resume()
+        self.deferral.resume()
 
     def count_into(self, census: Census) -> None:
         self.runs.count_into(census)
@@ -138,7 +140,7 @@ class Partition:
                     self._on_query(message, record)
                 case Answer() if self._forward(message.question_id, record):
                     pass
-                case _ if self._state.table.is_reading("history") and self._needs_history(message):
+                case _ if self._must_wait(message):
                     self._defer(message, record)
                 case Request():
                     self._on_request(message, record)
@@ -182,7 +184,9 @@ class Partition:
 
     # Before the history is read.
 
-    def _needs_history(self, message: Deferrable) -> bool:
+    def _must_wait(self, message: Deferrable) -> bool:
+        if not self._state.table.is_reading("history"):
+            return False
         if isinstance(message, Answer):
             return not self._questions.is_open(message.question_id)
         if not isinstance(message, Request):
@@ -202,7 +206,7 @@ class Partition:
         if isinstance(message, Signal | Answer):
             check_value(message.value, "the value")
         row = deferred_row(message, record, address)
-        self._deferral.keep(row, self._requests.ownership.next_order())
+        self.deferral.keep(row, self._requests.ownership.next_order())
 
     # Queries.
 

@@ -15,6 +15,7 @@ from callmesh.protocol.rows import (
     CallRow,
     JobRow,
     QuestionRow,
+    Row,
     RunRow,
     decode_row,
     entry_key,
@@ -27,12 +28,36 @@ _MAX_DECODED = 1000
 _MAX_BYTES = 4_000_000
 
 
-def reports_for(query: Query, service: str, table: PartitionTable) -> list[Report]:
+class _Reading:
+    """A page ends with the run at which it has decoded too much, that run's calls included."""
+
+    def __init__(self, table: PartitionTable) -> None:
+        self.table = table
+        self._rows = self._bytes = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._rows >= _MAX_DECODED or self._bytes >= _MAX_BYTES
+
+    def row(self, key: str) -> Row | None:
+        if (value := self.table.get(key)) is None:
+            return None
+        self._rows += 1
+        self._bytes += len(value)
+        return decode_row(key, value)
+
+
+def reports_for(
+    query: Query, service: str, table: PartitionTable, *, with_secrets: bool = False
+) -> list[Report]:
     """More than one, if what was found does not fit in a record."""
     found, after = _by_id(query, table) if query.ids else _newest(query, table)
     reports = [Report(query_id=query.call_id, service=service, partition=table.number)]
     size = 0
     for each in found:
+        if (outcome := each.row.outcome) and not with_secrets:
+            shown = each.row.request.shown_output(outcome.output)
+            each.masked, outcome.output = shown != outcome.output, shown
         more = len(each.model_dump_json(exclude_none=True).encode())
         if size and size + more > MAX_VALUE_BYTES:
             reports.append(reports[-1].model_copy(update={"found": []}))
@@ -59,13 +84,12 @@ def _kinds(query: Query, table: PartitionTable) -> set[tuple[str, str, str]]:
 
 def _by_id(query: Query, table: PartitionTable) -> tuple[list[Found], str | None]:
     kinds = sorted({(kind, capability) for kind, _, capability in _kinds(query, table)})
-    found, size = [], 0
+    found, reading = [], _Reading(table)
     for call_id in sorted(call_id for call_id in set(query.ids) if call_id > query.after):
         for key in (row_key(*kind, call_id) for kind in kinds):
-            if (value := table.get(key)) and (each := _describe(table, key, value, output=True)):
+            if each := _describe(reading, key, output=True):
                 found.append(each)
-                size += len(value)
-        if size >= _MAX_BYTES:
+        if reading.is_spent:
             return found, call_id
     return found, None
 
@@ -73,17 +97,14 @@ def _by_id(query: Query, table: PartitionTable) -> tuple[list[Found], str | None
 def _newest(query: Query, table: PartitionTable) -> tuple[list[Found], str | None]:
     found: list[Found] = []
     wanted = query.capability and row_key("", query.capability, "")
-    decoded = size = 0
+    reading = _Reading(table)
     entries = islice(_entries(query, table), _MAX_ENTRIES if query.limit else 0)
     for number, entry in enumerate(entries, 1):
         if not wanted or entry.key.startswith(wanted, len("run")):
-            value = table.get(entry.key) or b""
-            each = _describe(table, entry.key, value, output=False)
-            decoded, size = decoded + 1, size + len(value)
+            each = _describe(reading, entry.key, output=False)
             if each and each.status in (query.statuses or get_args(RunStatus)):
                 found.append(each)
-        is_spent = number == _MAX_ENTRIES or decoded == _MAX_DECODED or size >= _MAX_BYTES
-        if is_spent or len(found) == query.limit:
+        if number == _MAX_ENTRIES or reading.is_spent or len(found) == query.limit:
             return found, str(entry)
     return found, None
 
@@ -100,16 +121,16 @@ def _entries(query: Query, table: PartitionTable) -> Iterator[Entry]:
     return (entry for entry, _ in groupby(heapq.merge(*scans)))  # a row can be in both changelogs
 
 
-def _describe(table: PartitionTable, key: str, value: bytes, *, output: bool) -> Found | None:
+def _describe(reading: _Reading, key: str, *, output: bool) -> Found | None:
     """None for an agent's call that a run made."""
-    row = decode_row(key, value)
+    table, row = reading.table, reading.row(key)
     if not (isinstance(row, RunRow) or (isinstance(row, JobRow) and row.request.parent is None)):
         return None
     request, calls, question = row.request, [], None
     if row.outcome is None:
         for index in row_key("parts", request.capability, request.call_id), asked_by(request):
             for _, part in table.state.scan(index):
-                match other := decode_row(part, table.get(part) or b""):
+                match other := reading.row(part):
                     case CallRow():
                         calls.append(other)
                     case QuestionRow():

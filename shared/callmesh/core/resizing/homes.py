@@ -25,20 +25,26 @@ class Homes:
     def new(self, name: str) -> int:
         return partition_of(name, self.after)
 
-    def copies_of(self, key: str, near: int = 0) -> Iterator[tuple[int, bytes]]:
-        """The row in each partition that has it, `near` first."""
-        for number in sorted(self.table.partitions, key=lambda number: number != near):
-            if (value := self.table.partitions[number].get(key)) is not None:
+    def copies_of(self, key: str) -> Iterator[tuple[int, bytes]]:
+        """The row in each partition that has it."""
+        for number, partition in self.table.partitions.items():
+            if (value := partition.get(key)) is not None:
                 yield number, value
 
     def name_of(self, capability: str, call_id: str, near: int) -> str | None:
-        """What decides the partition of that work: its key, or its id. None if it is not known."""
-        for kind in "run", "moved":
-            key = row_key(kind, capability, call_id)
-            for _, value in self.copies_of(key, near):
-                if kind == "moved":
-                    return decode_as(key, value, MovedRow).key
-                return name_in(decode_as(key, value, RunRow).request)
+        """What decides the partition of that work: its key, or its id. None if it is not known.
+
+        Of several runs with that id, it means the one that is at `near`, or is going there.
+        """
+        key = row_key("run", capability, call_id)
+        names = {n: name_in(decode_as(key, v, RunRow).request) for n, v in self.copies_of(key)}
+        if near in names:
+            return names[near]
+        if names:
+            return min(names.values(), key=lambda name: self.new(name) != near)
+        key = row_key("moved", capability, call_id)
+        for _, value in self.copies_of(key):
+            return decode_as(key, value, MovedRow).key
         return None if capability in self.keyed else call_id
 
 

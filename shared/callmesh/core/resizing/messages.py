@@ -1,8 +1,8 @@
 """Puts the messages that wait for a stopped service on their new partitions, in order.
 
 Left in the topics, they would be passed on behind newer ones, and a key's runs would begin out of
-order. So they become deferred rows, which a worker takes before any record. Those that were already
-on their way to a key's partition come before those that are still at its workflow's entry.
+order. So they become deferred rows, which a worker takes before any record of their topic. Those
+that were already on their way to a key's partition come before those that have yet to be passed on.
 """
 
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ def _route(homes: Homes, message: Deferrable, origin: int) -> tuple[list[int], i
     if isinstance(message, Answer):
         return [origin], _OTHER  # which passes it on, if its question has moved
     if not isinstance(message, Request):
-        return _route_steering(homes, message, origin), _OTHER
+        return _route_steering(homes, message, origin), _ON_ITS_WAY if message.relayed else _OTHER
     if message.key is None and message.capability in homes.keyed:
         return [entry_partition(message.capability, homes.first)], _OTHER
     if (source := message.source) and not source.counted:

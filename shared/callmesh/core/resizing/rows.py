@@ -100,10 +100,11 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
     kind, *names = parts_of(row.key)
     value = row.value or b""
     match kind, names:
-        case ("job", [_, name]) | ("memory", [_, name]):
-            return row.moved_to(homes.new(name))
+        case ("job", [_, id_or_key]) | ("memory", [_, id_or_key]):
+            return row.moved_to(homes.new(id_or_key))
         case ("entry" | "account", [workflow, run_id, _]):
-            return row.moved_to(homes.new(homes.name_of(workflow, run_id, row.partition) or run_id))
+            name = homes.name_of(workflow, run_id, row.partition)
+            return row.moved_to(homes.new(run_id if name is None else name))
         case "early", [capability, call_id]:
             return _early(homes, row, homes.name_of(capability, call_id, row.partition))
         case "call", [call_id]:
@@ -151,18 +152,22 @@ def _early(homes: Homes, row: Change, name: str | None) -> list[Change]:
 
 
 def _has_better_twin(homes: Homes, row: Change) -> bool:
-    """Runs of one id and different keys can be on different partitions, and now come together."""
+    """Runs of one id and different keys can be on different partitions, and have the same rows.
+
+    They can both be kept only if neither moves to where the other is, or is going.
+    """
     run = decode_as(row.key, row.value or b"", RunRow)
     if run.request.key is None:
         return False
     for number, value in homes.copies_of(row.key):
         twin = run if number == row.partition else decode_as(row.key, value, RunRow)
-        if twin is run or homes.new(name_in(twin.request)) != homes.new(run.request.key):
+        places = {row.partition, homes.new(run.request.key)}
+        if twin is run or places.isdisjoint({number, homes.new(name_in(twin.request))}):
             continue
         if run.outcome is None and twin.outcome is None:
             raise SetupError(
                 f"two open runs of {run.request.capability} have the id {run.request.call_id}, and "
-                "would share a partition: let one end, or choose another number"
+                "would meet on a partition: let one end, or choose another number"
             )
         if (twin.outcome is None, twin.accepted_at, number) > (
             run.outcome is None,

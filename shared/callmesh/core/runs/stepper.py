@@ -48,11 +48,10 @@ class Stepper:
     def admit(self, run: Run) -> None:
         """Its turn in the line has come."""
         self._take_place(run)
-        is_due = run.journal.wake_at is not None and run.journal.wake_at <= self._world.now
         if not run.begun:
             self.begin(run)
         else:
-            self.wake(run, _TIMER_FIRED if is_due and not run.journal.has_undelivered else None)
+            self.wake(run, _TIMER_FIRED if run.journal.is_overdue else None)
 
     def begin(self, run: Run) -> None:
         """Starts the run if its turn has come."""
@@ -180,6 +179,8 @@ class Stepper:
         needs_room = (cause or journal.has_undelivered or run.has_redrives) and not kept_back
         if needs_room and not _counts_for_its_caller(run) and self._lines_up(run, "woken"):
             if cause and cause is not _TIMER_FIRED:  # the journal has the timer's time already
+                if journal.is_overdue:  # or load would decide whether a timeout holds
+                    journal.append(_TIMER_FIRED)
                 journal.append(cause)
             return
         if run.has_redrives and not kept_back:

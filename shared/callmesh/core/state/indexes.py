@@ -13,7 +13,7 @@ indexes as the one that was lost, and none of them needs to be written to Kafka.
 | `parts/<capability>/<id>` | A run's calls and accounts | Key |
 | `asked/<capability>/<id>` | Its open questions | Key |
 | `listed/<group>`, `keyed/<key>` | What `runs list` shows | Newest first |
-| `deferred`, `unreadable` | Those rows | Key |
+| `deferred/<lane>`, `unreadable` | Those rows | Key |
 """
 
 import struct
@@ -65,7 +65,7 @@ def entries_of(row: Row, changelog: Changelog) -> list[str]:
         case DetachedRow():
             return [f"resident {0:019}"]
         case DeferredRow():
-            return ["deferred -", "#deferred"]
+            return [f"deferred/{row.lane} -", f"#deferred/{row.lane}"]
         case EarlyRow():
             entries = ["#early"]
         case _:

@@ -50,6 +50,13 @@ class Journal:
     def has_undelivered(self) -> bool:
         return self.delivered < self.length
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a timer of the workflow is due, and no entry that waits will fire it."""
+        if self.wake_at is None or self.wake_at > self._state.world.now:
+            return False
+        return not self.has_undelivered or self._last_at < self.wake_at
+
     def is_interrupted(self) -> bool:
         return any(isinstance(entry.cause, Interrupted) for entry in self.read(0, self.length))
 
@@ -68,10 +75,12 @@ class Journal:
         return EntryRow(at=self._last_at, cause=cause)
 
     def write(self, number: int, entry: EntryRow) -> None:
-        size = self._state.put(entry_key(self._run_key, number), entry)
+        key = entry_key(self._run_key, number)
         if number == self.length:
             self.length += 1
-            self.size += size
+        else:
+            self.size -= len(self._state.table.get(key) or b"")
+        self.size += self._state.put(key, entry)
         if entry.reaction is not None:
             self.delivered, self.wake_at = number + 1, entry.reaction.wake_at
 
@@ -80,7 +89,9 @@ class Journal:
 
     def move_to(self, changelog: Changelog) -> None:
         """A big one stays with the open work, because a move is one step."""
-        for number in range(self.length if self.size <= _MAX_MOVED_BYTES else 0):
+        if changelog == "history" and self.size > _MAX_MOVED_BYTES:
+            return
+        for number in range(self.length):
             self._state.table.move_entry(entry_key(self._run_key, number), changelog)
 
     def truncate(self, length: int) -> None:

@@ -1,0 +1,102 @@
+"""Cases of a resize that the simulator's runs do not meet."""
+
+import itertools
+
+import pytest
+
+from callmesh.errors import SetupError
+from callmesh.protocol.names import partition_of
+from kit.desk import Desk
+from kit.parts import flow
+from simulation.resize import Resize
+
+
+async def two_signals(ctx, text):
+    return [text, await ctx.receive("go", str), await ctx.receive("go", str)]
+
+
+def name_at(partitions):
+    """A name that belongs on the given partition, for each count of partitions."""
+    names = (f"name{number}" for number in itertools.count())
+    return next(n for n in names if all(partition_of(n, c) == p for c, p in partitions.items()))
+
+
+def resize(desk, after, killed_after=None, **takeover):
+    desk.stop()
+    for most_writes in killed_after, None:
+        Resize(desk.log, desk.service, desk.partitions, after).run(most_writes)
+    desk.partitions = after
+    desk.take_over(**takeover)
+
+
+def test_a_run_with_the_empty_key_keeps_its_journal():
+    desk = Desk(two_signals, key=lambda _: "", partitions=2)
+    run_id = name_at({4: (partition_of("", 4) + 1) % 4})
+    desk.start(run_id)
+    desk.signal(run_id, "first")
+    resize(desk, 4)
+    desk.signal(run_id, "second")
+    assert desk.replies() == [[run_id, "first", "second"]]
+
+
+def test_a_signal_that_was_passed_on_stays_ahead_of_one_that_was_not():
+    desk, entry = Desk(two_signals, key=str, partitions=4), partition_of(flow.name, 4)
+    assert entry < 3
+    desk.start(run_id := name_at({4: 3}))
+    desk.signal(run_id, "first", entry, work=False)
+    desk.turn()
+    desk.signal(run_id, "second", entry, work=False)
+    resize(desk, 8)
+    desk.work()
+    assert desk.replies() == [[run_id, "first", "second"]]
+
+
+def test_a_kept_signal_stays_ahead_of_a_new_one_while_the_history_is_read():
+    desk = Desk(two_signals)
+    for run_id in name_at({2: 0}), "ended":
+        desk.start(run_id)
+    for value in "ab":
+        desk.signal("ended", value)
+    desk.signal(run_id := name_at({2: 0}), "first", work=False)
+    resize(desk, 2, with_history=False)
+    desk.signal(run_id, "second")
+    assert desk.replies()[1:] == [[run_id, "first", "second"]]
+
+
+@pytest.mark.parametrize("killed_after", range(1, 8))
+def test_runs_of_one_id_each_keep_their_own_journal(killed_after):
+    desk, keys = (
+        Desk(two_signals, key=str, partitions=2),
+        [name_at({2: 0, 4: 0}), name_at({2: 1, 4: 3})],
+    )
+    for key in keys:
+        desk.start(key, "same", key=key)
+    for key in keys:
+        desk.signal("same", key, partition_of(key, 2))
+    resize(desk, 4, killed_after)
+    for key in keys:
+        desk.signal("same", "end", partition_of(key, 4))
+    assert desk.replies() == [[key, key, "end"] for key in keys]
+
+
+@pytest.mark.parametrize("second", [{2: 1, 3: 1}, {2: 1, 3: 2}])
+def test_open_runs_of_one_id_that_would_meet_are_refused(second):
+    desk = Desk(two_signals, key=str, partitions=2)
+    for key in name_at({2: 0, 3: 1}), name_at(second):
+        desk.start(key, "same", key=key)
+    with pytest.raises(SetupError, match="two open runs of flow have the id same"):
+        resize(desk, 3)
+
+
+def test_open_runs_go_ahead_of_the_backlog_that_a_resize_has_kept():
+    async def old_one_waits(ctx, text):
+        return await ctx.receive("go", str) if text == "old" else text
+
+    desk, backlog = Desk(old_one_waits), [f"new {number}" for number in range(300)]
+    desk.start("old")
+    for text in backlog:
+        desk.start(text, work=False)
+    resize(desk, 2)
+    desk.signal("old", partition=partition_of("old", 2))
+    assert desk.replies()[0] == "gone"
+    assert sorted(desk.replies()[1:]) == sorted(backlog)
