@@ -1,10 +1,12 @@
 """Kafka's partitions in memory, and an index that reads them one chosen step at a time."""
 
 from concurrent.futures import Future
+from functools import partial
 from types import SimpleNamespace
 
 from callmesh.errors import BrokerUnreachable
 from callmesh.kafka.cluster import TopicInfo
+from callmesh.kafka.reader import Reader
 from callmesh.protocol.messages import Failure, Outcome, Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Place, Record
@@ -77,7 +79,9 @@ class Follower:
             self.restart()
 
     def tidy(self):
-        self.upkeep.step(SimpleNamespace(_reached=self.positions, caught_up=False))
+        reader = SimpleNamespace(reached=self.positions, caught_up=False)
+        reader.has_reached = partial(Reader.has_reached, reader)
+        self.upkeep.step(reader)
 
     def finish(self):
         self.check()

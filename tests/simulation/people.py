@@ -89,6 +89,7 @@ class People:
         rng = self._rng
         workflow = rng.choice(["flow", "flow", "keyed", "keyed", "child"])
         plan = planner.plan(rng.randint(1, 3), under_key=workflow == "keyed")
+        plan = self._simulation.plan_of(name) if self._simulation.plan_of else plan
         if wants_signal := rng.random() < 0.15:
             plan = ["in_turn", ["receive"], plan]
         order = {"name": name, "key": rng.choice("ab"), "plan": plan}

@@ -35,8 +35,10 @@ class SeedFailed(AssertionError):
 
 
 class Simulation:
-    def __init__(self, seed):
-        self.seed = seed
+    """With `plan_of`, every run follows the plan that it gives for the run's name."""
+
+    def __init__(self, seed, plan_of=None):
+        self.seed, self.plan_of = seed, plan_of
         self.rng = rng = random.Random(seed)
         self.log = MemoryLog(_NAMESPACE, rng.randint(1, 3))
         self.clock = Clock(self.log)

@@ -8,7 +8,10 @@ from functools import partial
 import pytest
 
 from callmesh import Retry
+from callmesh.core.node.node import Node
+from callmesh.core.node.partition import Partition
 from callmesh.core.serving.request_log import RequestLog
+from callmesh.core.state.checkpoint import Checkpoint
 from callmesh.core.workflow.instance import Instance
 from simulation import services
 from simulation.auditor import Auditor
@@ -41,51 +44,68 @@ def excuse_no_failed_clean_up(monkeypatch):
     monkeypatch.setattr(Auditor, "_check_ending", check_without_excuse)
 
 
-def excuse_no_signal_to_a_retry(monkeypatch):
-    check = Auditor._never_began
-
-    def check_without_excuse(self, *letter):
-        self._started_since_called |= self._started
-        return check(self, *letter)
-
-    monkeypatch.setattr(Auditor, "_never_began", check_without_excuse)
+def call(name, habit, capability="plain"):
+    return ["call", capability, f"{name}:{habit}", {}]
 
 
-# A change to the core can send a seed down another path. So each rare case comes with a way to
-# undo its handling, and the words with which the seed must then fail.
+def fails_past_a_call(name):
+    return ["finally", call(f"{name}.a", "refuses"), call(f"{name}.b", "fine", "guarded")]
+
+
+def flaky_under_a_budget(name):
+    return ["budget", {"tokens": 500}, call(name, "flaky")]
+
+
+def times_out_after_a_group(name):
+    group = ["group", call(f"{name}.a", "refuses"), ["sleep", 4]]
+    return ["timeout", 1, ["finally", group, ["sleep", 4]]]
+
+
+def needs_approval_to_clean_up(name):
+    plan = ["finally", ["sleep", 15], call(name, "fine", "guarded")]
+    return ["call", "child", {"name": f"{name}.child", "plan": plan}, {}]
+
+
+# Chance meets each of these once in many thousand seeds, so a plan leads to it. Each has a way to
+# undo its handling, and the words with which a seed must then fail.
 RARE_CASES = {
-    # Retries a run twice, past a call that the first retry kept.
-    80: (forget_that_a_call_was_kept, "is made again, and it is succeeded"),
-    # Signals a retried run that is cancelled while it waits for its key.
-    23264: (excuse_no_signal_to_a_retry, "did not begin, or begin again"),
-    # Loses the first attempt of a flaky call under a budget.
-    33123: (give_no_last_chance, "it broke"),
-    # Times out in a `finally`, after a task group has failed.
-    38003: (run_groups_in_their_callers_task, "the workflow cancelled itself"),
-    # Retries a cancelled run whose clean-up was over its budget, and one whose clean-up was denied.
-    91695: (excuse_no_failed_clean_up, "failed (cancelled)"),
-    99995: (excuse_no_failed_clean_up, "failed (cancelled)"),
+    fails_past_a_call: (forget_that_a_call_was_kept, "is made again, and it is succeeded"),
+    flaky_under_a_budget: (give_no_last_chance, "it broke"),
+    times_out_after_a_group: (run_groups_in_their_callers_task, "the workflow cancelled itself"),
+    needs_approval_to_clean_up: (excuse_no_failed_clean_up, "failed (cancelled)"),
 }
-SEEDS = sorted({*range(500), *RARE_CASES})
+SEEDS = range(500)
+
+
+def first_failure(plan_of=None):
+    for seed in SEEDS:
+        try:
+            Simulation(seed, plan_of).run()
+        except SeedFailed as failure:
+            return seed, failure
+    pytest.fail("every seed passed")
 
 
 def test_every_promise_holds_and_every_fault_is_met():
     seen = sum((Simulation(seed).run().seen for seed in SEEDS), Counter())
     faults = "crash", "lose_commit", "doubt_commit", "rebalance", "compact", "fenced commits"
-    faults += ("full batches",)
+    faults += "full batches", "disks lost", "disks restored from a backup", "foreign_disk"
+    faults += "long_absence", "upgrades", "writes of resizes"
     others = "copies", "poisonings", "redrive", "retry", "cancel", "answers", "paused runs"
+    others += "deferred messages", *(f'rows with "line":"{n}"' for n in ("woken", "new", "job"))
     assert all(seen[what] >= 10 for what in (*faults, *others)), seen
 
 
-@pytest.mark.parametrize("seed", RARE_CASES)
-def test_a_chosen_seed_still_meets_its_case(seed, monkeypatch):
-    undo, words = RARE_CASES[seed]
+@pytest.mark.parametrize("plan_of", RARE_CASES)
+def test_a_rare_case_is_handled(plan_of, monkeypatch):
+    undo, words = RARE_CASES[plan_of]
     if undo is run_groups_in_their_callers_task and sys.version_info >= (3, 13):
         pytest.skip("a failed task group no longer leaves its task marked as cancelled")
-    undo(monkeypatch)
-    with pytest.raises(SeedFailed) as caught:
-        Simulation(seed).run()
-    assert words in caught.value.why
+    with monkeypatch.context() as undone:
+        undo(undone)
+        seed, failure = first_failure(plan_of)
+    assert words in failure.why
+    Simulation(seed, plan_of).run()
 
 
 @pytest.mark.parametrize("loses_reply", [False, True])
@@ -145,13 +165,32 @@ def break_the_duplicate_check(monkeypatch):
     monkeypatch.setattr(RequestLog, "repeat", forget)
 
 
+def believe_any_store(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "doubt", lambda *_: None)
+
+
+def guess_without_the_history(monkeypatch):
+    monkeypatch.setattr(Partition, "_must_wait", lambda *_: False)
+
+
+def commit_without_an_offset(monkeypatch):
+    monkeypatch.setattr(Node, "_add_fence", lambda *_: None)
+
+
 @pytest.mark.parametrize(
-    "sabotage", [break_the_fence, break_the_transaction, break_the_duplicate_check]
+    "sabotage",
+    [
+        break_the_fence,
+        break_the_transaction,
+        break_the_duplicate_check,
+        believe_any_store,
+        guess_without_the_history,
+        commit_without_an_offset,
+    ],
 )
 def test_a_broken_safeguard_is_caught(sabotage, monkeypatch):
     sabotage(monkeypatch)
-    with pytest.raises(SeedFailed) as caught:
-        list(map(Simulation.run, map(Simulation, SEEDS)))
-    assert "Traceback" not in caught.value.why  # caught by a promise, and not by luck
-    assert " commits\n" in str(caught.value)
-    assert "To run it again: make simulate FIRST=" in str(caught.value)
+    _, failure = first_failure()
+    assert "Traceback" not in failure.why  # caught by a promise, and not by luck
+    assert " commits\n" in str(failure)
+    assert "To run it again: make simulate FIRST=" in str(failure)

@@ -172,7 +172,9 @@ def _collect_less_often() -> None:
     """By default, the collector would spend its time on modules, and on runs that are open."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # A run that leaves memory is old garbage, with cycles. At this interval, Python's usual ten and
+    # ten would let a gigabyte of that pile up before a full collection.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 3, 1)
 
 
 def _start_again() -> NoReturn:

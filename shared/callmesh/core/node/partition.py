@@ -4,7 +4,7 @@ Work has one home: the partition of its key, or else of its id. A message that a
 passed on, and never acted on, or two partitions could each run the same id.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from callmesh.core.agents.jobs import Jobs
@@ -12,6 +12,7 @@ from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.node.census import count_dormant
 from callmesh.core.node.deferral import Deferral, deferred_row
 from callmesh.core.node.queries import reports_for
+from callmesh.core.node.steering import Steerer
 from callmesh.core.node.upkeep import Upkeep
 from callmesh.core.runs.runs import Runs, WorkerRuns
 from callmesh.core.serving.questions import Questions
@@ -23,21 +24,16 @@ from callmesh.core.state.world import World
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
     Answer,
-    AnySteering,
     CallClosed,
-    Cancel,
-    DeadlockProbe,
     Deferrable,
     Failure,
     Idle,
     Message,
     Outcome,
-    PauseRun,
     Query,
     Release,
     Reply,
     Request,
-    RetryRun,
     Signal,
     Source,
     Steering,
@@ -83,6 +79,7 @@ class Partition:
         self.jobs = Jobs(state, requests, scheduler, questions, shared.lines)
         self.runs = Runs(state, requests, questions, shared)
         self.sweep = Sweep(state)
+        self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
         self._upkeep = Upkeep(state, shared.lines, self.runs, self.jobs, questions, requests.early)
 
     def restore(self) -> None:
@@ -147,7 +144,7 @@ class Partition:
                 case Answer():
                     self._on_answer(message, record)
                 case _:
-                    self._steer(message)
+                    self._steerer.steer(message)
         except BadValue as error:
             capability = message.capability if message else None
             secret_fields = self._secret_fields_in(message)
@@ -336,61 +333,6 @@ class Partition:
     def _on_question_closed(self, question: QuestionRow) -> None:
         if not (question.approval and self.jobs.on_decision(question)):
             self.runs.on_question_closed(question)
-
-    # Steering.
-
-    def _steer(self, message: AnySteering) -> None:
-        if isinstance(message, Signal):
-            check_value(message.value, f"signal {message.name}")
-        run = self.runs.find(message)
-        row = run or self.jobs.find(message)
-        if row is None and self._relay(message):
-            return
-        if not isinstance(message, Cancel):
-            self._steer_run(message, run)
-            return
-        if row is None or (message.up_to and message.up_to > row.request.turn):
-            self._requests.early.keep(message)
-        (self.runs if run else self.jobs).cancel(message)
-
-    def _steer_run(
-        self, message: Signal | RetryRun | PauseRun | DeadlockProbe, run: RunRow | None
-    ) -> None:
-        match message:
-            case Signal() | PauseRun() if message.capability in self._world.service._agents:
-                raise BadValue(f"{message.capability} is an agent, and takes no signals or pauses")
-            case Signal() | PauseRun() if run is None:
-                self._requests.early.keep(message)
-            case Signal():
-                self.runs.signal(message)
-            case PauseRun():
-                self.runs.pause(message)
-            case DeadlockProbe():
-                self.runs.probe(message)
-            case RetryRun():
-                self.runs.retry(message)
-
-    def _relay(self, message: AnySteering) -> bool:
-        """Sends a message after its work. Returns whether this partition is no place for it."""
-        workflow = self._world.service._newest(message.capability)
-        partitions = self._world.layout.partitions
-        targets: Sequence[int]
-        if message.relayed:
-            return False
-        if workflow and workflow.key:
-            moved = self._state.get(row_key("moved", message.capability, message.call_id), MovedRow)
-            targets = [partition_of(moved.key, partitions)] if moved else range(partitions)
-        elif self._world.table.has_history:  # its sender may not know of a resize
-            targets = [partition_of(message.call_id, partitions)]
-        else:
-            return False
-        if isinstance(message, Signal) and len(targets) > 1:
-            message.copied = True
-        topic = self._world.topics.of(self._world.service.name, "control")
-        key, value = message.call_id.encode(), message.model_copy(update={"relayed": True}).encode()
-        others = [target for target in targets if target != self._number]
-        self._world.effects.records += [Record(topic, target, key, value) for target in others]
-        return len(others) == len(targets)
 
 
 def _refusal(error: BadValue) -> Failure:

@@ -1,0 +1,86 @@
+"""Takes a cancellation, a signal or an operator's command to the work that it names.
+
+It may come before that work, or to another partition, and must be lost in neither case. So it is
+kept until the work begins, or passed on, at most once.
+"""
+
+from collections.abc import Sequence
+
+from callmesh.core.agents.jobs import Jobs
+from callmesh.core.runs.runs import Runs
+from callmesh.core.serving.early import Early
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.messages import (
+    AnySteering,
+    Cancel,
+    DeadlockProbe,
+    PauseRun,
+    RetryRun,
+    Signal,
+)
+from callmesh.protocol.names import partition_of
+from callmesh.protocol.records import Record
+from callmesh.protocol.rows import MovedRow, RunRow, row_key
+from callmesh.protocol.values import BadValue, check_value
+
+
+class Steerer:
+    def __init__(self, state: PartitionState, early: Early, runs: Runs, jobs: Jobs) -> None:
+        self._state = state
+        self._world = state.world
+        self._early = early
+        self._runs = runs
+        self._jobs = jobs
+
+    def steer(self, message: AnySteering) -> None:
+        if isinstance(message, Signal):
+            check_value(message.value, f"signal {message.name}")
+        run = self._runs.find(message)
+        row = run or self._jobs.find(message)
+        if row is None and self._relay(message):
+            return
+        if not isinstance(message, Cancel):
+            self._steer_run(message, run)
+            return
+        if row is None or (message.up_to and message.up_to > row.request.turn):
+            self._early.keep(message)
+        (self._runs if run else self._jobs).cancel(message)
+
+    def _steer_run(
+        self, message: Signal | RetryRun | PauseRun | DeadlockProbe, run: RunRow | None
+    ) -> None:
+        match message:
+            case Signal() | PauseRun() if message.capability in self._world.service._agents:
+                raise BadValue(f"{message.capability} is an agent, and takes no signals or pauses")
+            case Signal() | PauseRun() if run is None:
+                self._early.keep(message)
+            case Signal():
+                self._runs.signal(message)
+            case PauseRun():
+                self._runs.pause(message)
+            case DeadlockProbe():
+                self._runs.probe(message)
+            case RetryRun():
+                self._runs.retry(message)
+
+    def _relay(self, message: AnySteering) -> bool:
+        """Sends a message after its work. Returns whether this partition is no place for it."""
+        workflow = self._world.service._newest(message.capability)
+        partitions = self._world.layout.partitions
+        targets: Sequence[int]
+        if message.relayed:
+            return False
+        if workflow and workflow.key:
+            moved = self._state.get(row_key("moved", message.capability, message.call_id), MovedRow)
+            targets = [partition_of(moved.key, partitions)] if moved else range(partitions)
+        elif self._world.table.has_history:  # its sender may not know of a resize
+            targets = [partition_of(message.call_id, partitions)]
+        else:
+            return False
+        if isinstance(message, Signal) and len(targets) > 1:
+            message.copied = True
+        topic = self._world.topics.of(self._world.service.name, "control")
+        key, value = message.call_id.encode(), message.model_copy(update={"relayed": True}).encode()
+        others = [target for target in targets if target != self._state.partition]
+        self._world.effects.records += [Record(topic, target, key, value) for target in others]
+        return len(others) == len(targets)
