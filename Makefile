@@ -93,7 +93,7 @@ bench: setup .tools/peers/.installed .tools/peer-servers/.installed
 	$(BIN)/python -m benchmarks.side_by_side $(if $(CHART),--chart "$(CHART)")
 	$(BIN)/python -m benchmarks.waiting
 
-# Whether cost follows open work. It takes about an hour.
+# Whether cost follows open work. It takes about two hours.
 bench-scale: setup
 	$(BIN)/python -m benchmarks.scale.stuck
 	$(BIN)/python -m benchmarks.scale.history

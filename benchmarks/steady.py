@@ -1,9 +1,10 @@
-"""A steady load with a short duplicate window. Memory, the table and a restore must level off."""
+"""A steady load with a short duplicate window. Memory and the table must level off."""
 
 import asyncio
 import itertools
 import threading
 import time
+from contextlib import closing
 from statistics import mean
 from typing import NamedTuple
 
@@ -15,8 +16,7 @@ from benchmarks.side_by_side import workload
 from benchmarks.side_by_side.measuring import Case, drive
 from benchmarks.side_by_side.on_callmesh import client_of, submitting_by, worker_of, workers
 from callmesh.kafka.cluster import Cluster
-from callmesh.kafka.floors import state_starts
-from callmesh.kafka.reader import read_all
+from callmesh.kafka.replica import Replica
 from callmesh.launch import Launcher
 from callmesh.local.broker import LocalBroker
 
@@ -31,19 +31,15 @@ class Sample(NamedTuple):
     supervisor_mib: float
     agents_mib: float
     rows: float
-    records_to_restore: float
-    restore_seconds: float
 
 
 def take_sample(launcher: Launcher, cluster: Cluster) -> Sample:
-    """Reads the supervisor's changelog as a new owner would."""
-    began, keys, records = time.perf_counter(), set(), 0
-    for record in read_all(cluster, state_starts(cluster, "supervisor")):
-        records += 1
-        (keys.discard if record.value is None else keys.add)((record.partition, record.key))
-    took = time.perf_counter() - began
+    with closing(Replica(cluster, "supervisor")) as replica:
+        replica.read_history()
+        parts = replica.table.partitions.values()
+        rows = sum(part.state.count("rows") + part.history.count("rows") for part in parts)
     supervisor, *agents = (own_mib(launcher, name) for name in ("supervisor", *workload.STEPS))
-    return Sample(supervisor, sum(agents), len(keys), records, took)
+    return Sample(supervisor, sum(agents), rows)
 
 
 def own_mib(launcher: Launcher, service: str) -> float:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from callmesh import Service
+from callmesh.protocol.lifecycles import CALL, RUN
 from manual import blocks
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +57,17 @@ async def wrong_output(ctx: AgentContext, order: Order) -> str:
     lines = [int(line) - first for line in re.findall(r"manual.py:(\d+): error", report)]
     assert lines == [2, 3, 5], report
     assert '"Capability[Order, str]"; expected "Capability[Order, int]"' in report
+
+
+@pytest.mark.parametrize(("heading", "cycle"), [("A run", RUN), ("An open call", CALL)])
+def test_a_life_cycle_is_the_one_that_the_core_follows(heading, cycle):
+    page = (ROOT / "docs" / "lifecycles.md").read_text().replace("`", "")
+    section = page.split(f"## {heading}\n")[1].split("## ")[0]
+    rows = [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| ")]
+    assert [row for row in rows if row[0] not in ("State", "Move")] == [
+        *map(list, cycle.states.items()),
+        *([move, ", ".join(sources), target] for move, (sources, target) in cycle.moves.items()),
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

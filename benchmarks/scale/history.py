@@ -82,6 +82,7 @@ def medians(turn: Callable[[], tuple[float, float]]) -> list[float]:
 
 def measure(rig: Rig, open_runs: list[str], run_id: str, output: str) -> Figures:
     figures = {"The worker's memory, MiB": rig.memory_mib("desk")}
+    figures["Its store, MiB"] = rig.disk_mib("desk")
     figures |= find_a_run(rig, run_id, output)
     figures["A gateway with no index shows a new run, s"] = show_in_a_gateway(rig)
     _, figures["A restart with its disk ends new runs, s"] = medians(

@@ -78,6 +78,10 @@ class Rig:
         status = Path(f"/proc/{self.workers[service].pid}/status").read_text()
         return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
+    def disk_mib(self, service: str) -> float:
+        used = subprocess.run(["du", "-sk", self.folder / service], capture_output=True, text=True)
+        return int(used.stdout.split()[0]) / 1024
+
     def metric(self, service: str, name: str, capability: str) -> float:
         pattern = rf'^callmesh_{name}{{capability="{capability}".*}} (\S+)$'
         return sum(map(float, re.findall(pattern, get(self.ports[service], "/metrics"), re.M)))

@@ -13,7 +13,7 @@ from callmesh.cli.output import say
 
 @click.command(help=__doc__)
 @click.option("--runs", default=1_000_000, show_default=True, type=click.IntRange(1000))
-@click.option("--rate", default=1000, show_default=True, help="Fewer than it can accept a second.")
+@click.option("--rate", default=600, show_default=True, help="Fewer than it can accept a second.")
 def main(runs: int, rate: int) -> None:
     chance = random.Random(1)
     with running() as rig:
@@ -28,9 +28,7 @@ def main(runs: int, rate: int) -> None:
                 raise SystemExit("some had not begun when the rest woke: lower --rate")
             time.sleep(2)
         accepted, asleep = time.time() - began, rig.memory_mib("desk")
-        disk = sum(
-            file.stat().st_size for file in (rig.folder / "desk").rglob("*") if file.is_file()
-        )
+        disk = rig.disk_mib("desk")
         say(f"All sleep, after {accepted:.0f} s. They wake in {wake_at - time.time():.0f} s.")
         time.sleep(max(wake_at - time.time(), 0))
         rig.wait_for("sleeper", runs)
@@ -39,7 +37,7 @@ def main(runs: int, rate: int) -> None:
     rows = [
         ["To accept them", f"{accepted:,.0f} s"],
         ["The worker's memory while they sleep", f"{asleep:,.0f} MiB"],
-        ["Its disk", f"{disk / 2**20:,.0f} MiB"],
+        ["Its disk", f"{disk:,.0f} MiB"],
         ["From their waking until all have completed", f"{woken:,.0f} s"],
         ["Its peak memory", f"{peak:,.0f} MiB"],
     ]
