@@ -39,6 +39,17 @@ def test_a_run_with_the_empty_key_keeps_its_journal():
     assert desk.replies() == [[run_id, "first", "second"]]
 
 
+def test_an_early_signal_that_a_resize_copies_reaches_its_run_and_leaves_no_dead_letter():
+    desk, run_id = Desk(two_signals, key=str), name_at({3: 2})
+    for value in "first", "second":
+        desk.signal(run_id, value)
+    resize(desk, 3)
+    desk.start(run_id)
+    desk.log.now += 2 * 86_400
+    desk.work()
+    assert (desk.replies(), list(desk.log.read("test.dlq"))) == ([[run_id, "first", "second"]], [])
+
+
 def test_a_signal_that_was_passed_on_stays_ahead_of_one_that_was_not():
     desk, entry = Desk(two_signals, key=str, partitions=4), partition_of(flow.name, 4)
     assert entry < 3

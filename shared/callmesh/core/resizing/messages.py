@@ -58,6 +58,8 @@ def take_unread(homes: Homes, record: Record) -> list[Change] | None:
 
 def _defer(homes: Homes, row: DeferredRow, origin: int, place: str) -> list[Change]:
     partitions, rank = _route(homes, row.message, origin)
+    if isinstance(row.message, Signal) and len(partitions) > 1:
+        row.message.copied = True
     key = deferred_key(homes.after, rank, f"{origin:03}/{place}")
     return [Change("state", number, key, row.encode()) for number in partitions]
 

@@ -147,8 +147,8 @@ def _early(homes: Homes, row: Change, name: str | None) -> list[Change]:
     # With its key unknown, every partition was sent a copy. The new ones get the first one's.
     for signal in early.signals:
         signal.copied = True
-    added = range(homes.before, homes.after) if row.partition == 0 else ()
-    return [row._replace(partition=number, value=early.encode()) for number in added]
+    copies = [0, *range(homes.before, homes.after)] if row.partition == 0 else []
+    return [row._replace(partition=number, value=early.encode()) for number in copies]
 
 
 def _has_better_twin(homes: Homes, row: Change) -> bool:
