@@ -62,6 +62,17 @@ def test_a_signal_that_was_passed_on_stays_ahead_of_one_that_was_not():
     assert desk.replies() == [[run_id, "first", "second"]]
 
 
+def test_a_signal_that_was_passed_on_before_a_resize_and_is_redriven_after_it_finds_its_run():
+    desk, entry = Desk(two_signals, key=str, partitions=2), partition_of(flow.name, 2)
+    desk.start(run_id := name_at({2: 1 - entry, 3: 2}))
+    desk.signal(run_id, "first", entry)
+    [passed_on] = desk.log.partition("test.desk.control", 1 - entry)
+    resize(desk, 3)
+    desk.log.append([passed_on])
+    desk.work()
+    assert desk.replies() == [[run_id, "first", "first"]]
+
+
 def test_a_kept_signal_stays_ahead_of_a_new_one_while_the_history_is_read():
     desk = Desk(two_signals)
     for run_id in name_at({2: 0}), "ended":

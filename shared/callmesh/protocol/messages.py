@@ -173,6 +173,9 @@ class Steering(Addressed):
     """A message for work that the service has, or will get."""
 
     relayed: bool = Field(default=False, description="Sent on once already, so it stays put")
+    relayed_among: Count | None = Field(
+        default=None, description="The count of partitions then. After a resize it may move again"
+    )
 
 
 class Cancel(Steering):

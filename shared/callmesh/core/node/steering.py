@@ -1,7 +1,7 @@
 """Takes a cancellation, a signal or an operator's command to the work that it names.
 
 It may come before that work, or to another partition, and must be lost in neither case. So it is
-kept until the work begins, or passed on, at most once.
+kept until the work begins, or passed on, at most once for each count of partitions.
 """
 
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class Steerer:
         workflow = self._world.service._newest(message.capability)
         partitions = self._world.layout.partitions
         targets: Sequence[int]
-        if message.relayed:
+        if message.relayed and (message.relayed_among or partitions) >= partitions:
             return False
         if workflow and workflow.key:
             moved = self._state.get(row_key("moved", message.capability, message.call_id), MovedRow)
@@ -80,7 +80,8 @@ class Steerer:
         if isinstance(message, Signal) and len(targets) > 1:
             message.copied = True
         topic = self._world.topics.of(self._world.service.name, "control")
-        key, value = message.call_id.encode(), message.model_copy(update={"relayed": True}).encode()
+        relayed = message.model_copy(update={"relayed": True, "relayed_among": partitions})
+        key, value = message.call_id.encode(), relayed.encode()
         others = [target for target in targets if target != self._state.partition]
         self._world.effects.records += [Record(topic, target, key, value) for target in others]
         return len(others) == len(targets)

@@ -60,6 +60,8 @@ def _defer(homes: Homes, row: DeferredRow, origin: int, place: str) -> list[Chan
     partitions, rank = _route(homes, row.message, origin)
     if isinstance(row.message, Signal) and len(partitions) > 1:
         row.message.copied = True
+    if isinstance(row.message, AnySteering) and row.message.relayed:
+        row.message.relayed_among = homes.after
     key = deferred_key(homes.after, rank, f"{origin:03}/{place}")
     return [Change("state", number, key, row.encode()) for number in partitions]
 
