@@ -1,6 +1,7 @@
 """Runs many seeds: `make simulate`, or `PYTHONPATH=tests python -m simulation --help`."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -29,6 +30,7 @@ def main():
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be 1 or more")
     seeds = range(options.first, options.first + options.seeds)
+    gc.set_threshold(100_000)  # a seed's objects all die together, so earlier passes find little
     seen, began = Counter(), time.monotonic()
     with ExitStack() as stack:
         results = map(run_seed, seeds)
