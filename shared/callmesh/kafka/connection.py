@@ -167,6 +167,7 @@ class Connection:
         """For a worker in format 1 that has met a partition in format 2."""
         try:
             self._find_history()
+            self._check_rights(history_needs(self.service, self.settings))
         except SetupError as error:
             return SetupError(f"service {self.service.name} is in format 2, and {error}")
         return TopicChanged(f"service {self.service.name} has been upgraded to format 2")
@@ -176,8 +177,12 @@ class Connection:
         try:
             if self.settings.create_topics and not provision.is_in_format_1(self.cluster, name):
                 plan = provision.history_plan(self.settings, name, state.partitions)
-                provision.ensure(self.cluster, [plan])
-            found[self.topic("history")] = self._find_history()
+                # Not looked up again, as the next broker to be asked may not have heard of it.
+                history = provision.ensure(self.cluster, [plan])[plan.name]
+            else:
+                history = self._find_history()
+            self._check_rights(history_needs(self.service, self.settings))
+            found[history.name] = history
         except SetupError as error:
             log.warning("staying in format 1, where takeovers read all ended work, as %s", error)
             return False
@@ -190,7 +195,6 @@ class Connection:
                 f"{name} does not exist: once every worker runs this version, run "
                 f"`callmesh topics provision --upgrade MODULE:SERVICE{flags}`, and restart them"
             )
-        self._check_rights(history_needs(self.service, self.settings))
         return info
 
     def _check_rights(self, acls: Iterable[Acl]) -> None:
