@@ -17,20 +17,25 @@ _SAMPLE = 300
 def compact(rig: Rig) -> str:
     """Returns once every partition of the supervisor's state has lost records that were new."""
     state = f"{rig.namespace}.supervisor.state"
-    spans = {n: range(max(e - _SAMPLE, 0), e) for n, e in topics.ends(rig.address, state).items()}
+    spans: dict[int, range] = {}
 
     def sample() -> set[tuple[int, int]]:
         return {entry[:2] for entry in topics.read(rig.address, state, spans)}
 
-    def removed() -> set[tuple[int, int]] | None:
-        gone = before - sample()
-        return gone if {partition for partition, _ in gone} == spans.keys() else None
+    def of_every_partition(records: set[tuple[int, int]]) -> set[tuple[int, int]] | None:
+        return records if {partition for partition, _ in records} == spans.keys() else None
 
-    before = sample()
+    def newest() -> set[tuple[int, int]] | None:
+        """After a stall, all of a partition's newest records may be aborted ones."""
+        for number, end in topics.ends(rig.address, state).items():
+            spans[number] = range(max(end - _SAMPLE, 0), end)
+        return of_every_partition(sample())
+
+    before = rig.wait_for("new records in every partition", newest)
     usual = {c: _read_config(rig, f"{rig.namespace}.supervisor.{c}") for c in ("state", "history")}
     for changelog in usual:
         _configure(rig, changelog, _EAGER)
-    gone = rig.wait_for("the cleaner", removed)
+    gone = rig.wait_for("the cleaner", lambda: of_every_partition(before - sample()))
     for changelog, config in usual.items():
         _configure(rig, changelog, {name: config[name].value for name in _EAGER})
     return f"{len(gone):,} of the supervisor's newest {len(before):,} state records are gone"
