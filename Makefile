@@ -64,7 +64,8 @@ simulate: setup
 	$(BIN)/python -m simulation --seeds $(SEEDS) --first $(FIRST) --jobs $(JOBS)
 
 chaos: setup
-	$(BIN)/python -m chaos.soak $(if $(RATE),--rate $(RATE))
+	$(BIN)/python -m chaos.soak --plan timed $(if $(RATE),--rate $(RATE))
+	$(BIN)/python -m chaos.soak --plan overloaded
 
 chaos-controls: setup
 	$(BIN)/python -m chaos.controls

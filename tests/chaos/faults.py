@@ -21,8 +21,15 @@ class Faults:
         self.recoveries: dict[str, list[float]] = {service: [] for service in SERVICES}
         self._rig, self._fleet, self._cluster, self._chance = rig, rig.fleet, cluster, chance
 
+    def crash(self, service: str) -> str:
+        """A kill whose recovery nobody waits for."""
+        self._rig.wait_for_groups()
+        victim = self._pick(service)
+        self._fleet.kill(service, victim)
+        return f"{victim.name}{self._replace(service)}"
+
     def kill(self, service: str) -> str:
-        """At the full rate of tickets, and timed."""
+        """Timed, with whatever backlog the faults before it have left."""
         owners = self._rig.wait_for("a stable group", lambda: self._fleet.owners(service))
         victim, killed_at = self._pick(service), time.monotonic()
         self._fleet.kill(service, victim)
