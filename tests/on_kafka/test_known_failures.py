@@ -13,6 +13,7 @@ from confluent_kafka.admin import (
 )
 
 from callmesh import CallFailed, Service
+from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.connection import Connection
 from callmesh.settings import Settings
 from on_kafka.rig import until
@@ -38,6 +39,20 @@ def test_a_worker_knows_of_a_service_that_registered_while_it_was_starting(rig):
     for connection in starting, other:
         connection.registry.close()
         connection.flush()
+
+
+def test_a_new_service_has_its_history_though_a_broker_has_not_heard_of_it(rig, monkeypatch):
+    describe = Cluster.describe
+
+    def lagging(cluster, names):
+        return describe(cluster, [name for name in names if not name.endswith(".history")])
+
+    monkeypatch.setattr(Cluster, "describe", lagging)
+    settings = Settings(brokers=rig.brokers, namespace=rig.namespace, partitions=1)
+    connection = Connection(agents, settings, None)
+    connection.registry.close()
+    connection.flush()
+    assert connection.has_history
 
 
 def test_the_first_ticket_of_new_groups_needs_no_retry(rig):
