@@ -139,6 +139,7 @@ class Rig:
             return seconds, peak / 1e6, output.read()
 
     def close(self) -> None:
+        self._producer.close()
         self._consumer.close()
         for worker in self.workers.values():
             worker.kill()
