@@ -142,7 +142,9 @@ def _as_components(node: Any) -> Any:
         return [_as_components(item) for item in node]
     if not isinstance(node, dict):
         return node
-    kept = {k: _as_components(v) for k, v in node.items() if k not in ("$defs", "$schema")}
+    # pydantic's discriminator is OpenAPI's. Each member's constant `type` says as much.
+    dropped = "$defs", "$schema", "discriminator"
+    kept = {k: _as_components(v) for k, v in node.items() if k not in dropped}
     if "$ref" in kept:
         kept |= _schema(kept["$ref"].rpartition("/")[2])
     if "prefixItems" in kept:

@@ -108,7 +108,7 @@ def test_ones_own_agent_gets_a_worker_topics_and_scaling(render):
 
 def test_a_service_changes_format_only_when_asked(render):
     for values, asked in ({}, False), ({"provision": {"upgrade": True}}, True):
-        jobs = pod(render(values), "provision", "Job")["initContainers"]
+        jobs = pod(render(LEAST, values), "provision", "Job")["initContainers"]
         assert {"--upgrade" in job["command"] for job in jobs} == {asked}
 
 
@@ -124,7 +124,7 @@ def test_a_part_can_override_a_default_with_nothing(render):
 
 def test_each_worker_has_a_volume_for_its_store(render):
     shared = {"hostPath": {"path": "/var/lib/callmesh"}}
-    objects = render({"services": {"judge": {"stateVolume": shared}}})
+    objects = render(LEAST, {"services": {"judge": {"stateVolume": shared}}})
     for name, source in ("supervisor", {"emptyDir": {}}), ("judge", shared):
         spec = pod(objects, name)
         (container,) = spec["containers"]

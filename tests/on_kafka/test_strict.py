@@ -66,7 +66,7 @@ def test_a_call_a_kill_and_a_takeover(rig):
     findings = {finding["detail"]: finding for finding in rig.json("doctor", *OURS)}
     (segments,) = (f for detail, f in findings.items() if detail.startswith("segment.bytes"))
     assert segments["status"] == "warning"
-    assert "supervisor.state" in segments["detail"]
+    assert f"agents.state, {rig.topic('agents.history')} and 2 more" in segments["detail"]
     assert "takeovers and start-ups read more" in segments["detail"]
     assert not [detail for detail in findings if detail.startswith(("retention", "max.message"))]
     (takeover,) = (f["detail"] for f in findings.values() if f["check"] == "takeover")

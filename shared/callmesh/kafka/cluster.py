@@ -32,6 +32,7 @@ log = logging.getLogger("callmesh.topics")
 _REQUEST_SECONDS = 10.0
 _GLANCE_SECONDS = 0.25
 _ERRORS_KEPT = 4
+_MADE_WITH_LESS = "made %s without our %s, which Kafka refused: `callmesh doctor` gives the cost"
 # Longer than a leader's election, or a dead worker's open transaction.
 _PATIENCE_SECONDS = 45.0
 _UNKNOWN = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
@@ -309,11 +310,8 @@ class Cluster:
             if not (refused := self._refusals([offer], validate_only=False)):
                 lost = [name for name, v in plan.config.items() if offer.config.get(name) != v]
                 lost += [] if offer.replicas == plan.replicas else [f"{plan.replicas} replicas"]
-                log.info(
-                    "made %s without our %s, which Kafka refused: `callmesh doctor` gives the cost",
-                    plan.name,
-                    ", ".join(lost),
-                )
+                if lost:  # nothing is, if another worker made it meanwhile
+                    log.info(_MADE_WITH_LESS, plan.name, ", ".join(lost))
                 return
         raise _not_created(plan, refused[plan.name])
 

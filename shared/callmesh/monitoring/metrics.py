@@ -138,10 +138,13 @@ class Metrics(Collector):
         queued: dict[tuple[str, ...], float] = {(name,): 0 for name in own}
         queued |= {self._label(name)[1:]: count for name, count in census.queued.items()}
         yield self._gauge("queued_on_disk", "Work that waits for its turn", ["capability"], queued)
-        full: dict[tuple[str, ...], float] = {
-            (self._label(each.capability)[1], self._commonest_wait(each)): 1 for each in census.full
+        waits = {
+            self._label(each.capability)[1]: self._commonest_wait(each) for each in census.full
         }
-        text = "Present while a capability takes no more work"
+        full: dict[tuple[str, ...], float] = {
+            (name, waits.get(name, "")): name in waits for name in (*own, *waits)
+        }
+        text = "Whether a capability takes no more work"
         yield self._gauge("capability_full", text, ["capability", "waits_for"], full)
 
     def _commonest_wait(self, full: Full) -> str:
