@@ -61,6 +61,23 @@ def test_metrics_count_what_happened(rig):
     assert total(supervisor, "tokens_total") == 0  # or a sum over services would count them twice
 
 
+def test_a_full_workflow_is_named_with_what_it_waits_for(rig):
+    supervisor = rig.spawn("worker", "on_kafka.narrow:supervisor")
+    rig.wait_for_log(supervisor, "serving partitions")
+    assert total(supervisor, "capability_full") == 0
+    for number in range(5):
+        rig.submit(f"T-{number}", "hello")
+    until(lambda: total(supervisor, "capability_full", capability="handle", waits_for="act") == 1)
+    assert total(supervisor, "capability_full") == 1
+    until(lambda: "handle is full" in get(supervisor, "/readyz").text)
+    details = [finding["detail"] for finding in rig.json("doctor", code=1)]
+    (full,) = (detail for detail in details if detail.startswith("handle is full"))
+    assert "its runs wait for act" in full
+    rig.start("agents")
+    rig.results(5)
+    until(lambda: total(supervisor, "capability_full") == 0)
+
+
 def test_a_replay_repeats_no_span_and_no_log_line(rig):
     with Collector() as collector:
         rig.env |= collector.env | {"CALLMESH_LOG_FORMAT": "json"}
