@@ -42,7 +42,7 @@ def _break_transaction() -> None:
     def commit_in_two_steps(self, batch, *rest):
         self._outbox._sender.send_and_wait(batch.records)
         batch.records = []
-        commit(self, batch, *rest)
+        return commit(self, batch, *rest)
 
     Committer.commit = commit_in_two_steps
 
@@ -101,8 +101,9 @@ def _lay_ambushes(folder: Path) -> None:
                     self._producer = _SignalsBeforeCommit(producer, signal.SIGSTOP)
                 elif springs(DIE_BEFORE_COMMIT):
                     self._producer = _SignalsBeforeCommit(producer, signal.SIGKILL)
-            commit(self, batch, *rest)
+            written_up_to = commit(self, batch, *rest)
         self._producer = getattr(self._producer, "wrapped", self._producer)
+        return written_up_to
 
     def fail_late(self, error):
         # A woken worker's commit races with the news of its eviction. Here the commit always
