@@ -13,29 +13,32 @@ BROKER_PROPERTIES = {"log.cleaner.backoff.ms": "1000"}
 _EAGER = {"segment.ms": "2000", "min.cleanable.dirty.ratio": "0", "delete.retention.ms": "60000"}
 _SAMPLE = 300
 
+_Spans = dict[int, range]  # offsets, by partition
+_Places = set[tuple[int, int]]  # a partition and an offset
+
 
 def compact(rig: Rig) -> str:
     """Returns once every partition of the supervisor's state has lost records that were new."""
     state = f"{rig.namespace}.supervisor.state"
-    spans: dict[int, range] = {}
 
-    def sample() -> set[tuple[int, int]]:
+    def sample(spans: _Spans) -> _Places:
         return {entry[:2] for entry in topics.read(rig.address, state, spans)}
 
-    def of_every_partition(records: set[tuple[int, int]]) -> set[tuple[int, int]] | None:
+    def of_every_partition(spans: _Spans, records: _Places) -> _Places | None:
         return records if {partition for partition, _ in records} == spans.keys() else None
 
-    def newest() -> set[tuple[int, int]] | None:
+    def newest() -> tuple[_Spans, _Places] | None:
         """After a stall, all of a partition's newest records may be aborted ones."""
-        for number, end in topics.ends(rig.address, state).items():
-            spans[number] = range(max(end - _SAMPLE, 0), end)
-        return of_every_partition(sample())
+        ends = topics.ends(rig.address, state)
+        spans = {number: range(max(end - _SAMPLE, 0), end) for number, end in ends.items()}
+        records = of_every_partition(spans, sample(spans))
+        return (spans, records) if records else None
 
-    before = rig.wait_for("new records in every partition", newest)
+    spans, before = rig.wait_for("new records in every partition", newest)
     usual = {c: _read_config(rig, f"{rig.namespace}.supervisor.{c}") for c in ("state", "history")}
     for changelog in usual:
         _configure(rig, changelog, _EAGER)
-    gone = rig.wait_for("the cleaner", lambda: of_every_partition(before - sample()))
+    gone = rig.wait_for("the cleaner", lambda: of_every_partition(spans, before - sample(spans)))
     for changelog, config in usual.items():
         _configure(rig, changelog, {name: config[name].value for name in _EAGER})
     return f"{len(gone):,} of the supervisor's newest {len(before):,} state records are gone"

@@ -24,22 +24,17 @@ class Faults:
     def crash(self, service: str) -> str:
         """A kill whose recovery nobody waits for."""
         self._rig.wait_for_groups()
-        victim = self._pick(service)
-        self._fleet.kill(service, victim)
-        return f"{victim.name}{self._replace(service)}"
+        victim, disk = self._kill_and_replace(service)
+        return f"{victim}{disk}"
 
     def kill(self, service: str) -> str:
         """Timed, with whatever backlog the faults before it have left."""
         owners = self._rig.wait_for("a stable group", lambda: self._fleet.owners(service))
-        victim, killed_at = self._pick(service), time.monotonic()
-        self._fleet.kill(service, victim)
-        disk = self._replace(service)
-        partitions = owners[victim.name]
-        seconds = self._rig.wait_for_service(service, partitions, killed_at)
+        killed_at = time.monotonic()
+        victim, disk = self._kill_and_replace(service)
+        seconds = self._rig.wait_for_service(service, owners[victim], killed_at)
         self.recoveries[service].append(seconds)
-        return (
-            f"{victim.name}{disk}; partitions {sorted(partitions)} served again in {seconds:.1f} s"
-        )
+        return f"{victim}{disk}; partitions {sorted(owners[victim])} serve again in {seconds:.1f} s"
 
     def stall(self, service: str) -> str:
         self._rig.wait_for_groups()
@@ -75,14 +70,25 @@ class Faults:
         broker.kill()
         time.sleep(seconds)
         if service:
-            self._fleet.kill(service, self._pick(service))
-            self._replace(service)
+            self._kill_and_replace(service)
         broker.start()
         self._rig.wait_for("every replica to be in sync", self._is_in_sync)
         return f"node {node + 1} for {seconds:.1f} s" + (f", and one {service}" if service else "")
 
     def compact(self, _: None) -> str:
         return compaction.compact(self._rig)
+
+    def wipe(self, service: str) -> str:
+        """Under a worker that goes on running."""
+        victim = self._pick(service)
+        self._fleet.wipe_disk(victim)
+        return f"the disk of {victim.name}"
+
+    def _kill_and_replace(self, service: str) -> tuple[str, str]:
+        """Returns the victim's name, and what to say of its disk."""
+        victim = self._pick(service)
+        self._fleet.kill(service, victim)
+        return victim.name, self._replace(service)
 
     def _replace(self, service: str) -> str:
         """Starts a worker. Half of the time, the disk that it would have found is gone."""
@@ -91,12 +97,6 @@ class Faults:
             self._fleet.wipe_idle_disks(service)
         self._fleet.start(service)
         return ", with its disk" if is_wiped else ""
-
-    def wipe(self, service: str) -> str:
-        """Under a worker that goes on running."""
-        victim = self._pick(service)
-        self._fleet.wipe_disk(victim)
-        return f"the disk of {victim.name}"
 
     def _pick(self, service: str):
         return self._chance.choice(self._fleet.workers[service])

@@ -13,7 +13,6 @@ from chaos.faults import USUAL_WORKERS, Faults
 from chaos.fleet import SERVICES
 from chaos.rig import Rig, require, say, scratch
 
-RECOVERY_TARGET_SECONDS = 12
 # Tickets keep flowing until the last fault is over, up to this many times the plan's.
 _MAX_OVERRUN = 20
 
@@ -23,10 +22,8 @@ class Plan:
     tickets: int
     rate: float
     faults: dict[tuple[str, str | None], int]  # how many of each, by kind and service
-
-    @property
-    def is_timed(self) -> bool:
-        return any(kind == "kill" for kind, _ in self.faults)
+    last_fault: str = "kill"  # of a supervisor, so a restore always follows the last compaction
+    recovery_target_seconds: float | None = None  # for the median of the kills
 
 
 def _for_each_service(**counts: int) -> dict[tuple[str, str | None], int]:
@@ -37,9 +34,16 @@ _BESIDES_KILLS = _for_each_service(stall=5, scale=6, roll=2, kill_broker=1, wipe
     ("kill_broker", None): 3,
     ("compact", None): 5,
 }
-TIMED = Plan(tickets=30_000, rate=30, faults=_for_each_service(kill=7) | _BESIDES_KILLS)
+TIMED = Plan(
+    tickets=30_000,
+    rate=30,
+    faults=_for_each_service(kill=7) | _BESIDES_KILLS,
+    recovery_target_seconds=12,
+)
 # More than two cores can carry through faults. A time would say only how long the backlog is.
-OVERLOADED = Plan(tickets=50_000, rate=90, faults=_for_each_service(crash=7) | _BESIDES_KILLS)
+OVERLOADED = Plan(
+    tickets=50_000, rate=90, faults=_for_each_service(crash=7) | _BESIDES_KILLS, last_fault="crash"
+)
 SHORT = Plan(
     tickets=2000,
     rate=30,
@@ -59,8 +63,7 @@ PLANS = {"timed": TIMED, "overloaded": OVERLOADED, "short": SHORT}
 def schedule(plan: Plan, chance: random.Random) -> list[tuple[str, str | None]]:
     faults = list(Counter(plan.faults).elements())
     chance.shuffle(faults)
-    last = "kill" if plan.is_timed else "crash"
-    return [*faults, (last, "supervisor")]  # so a restore always follows the last compaction
+    return [*faults, (plan.last_fault, "supervisor")]
 
 
 def soak(plan: Plan, seed: int) -> list[float]:
@@ -119,10 +122,9 @@ def main(seed: int, name: str, rate: int | None) -> None:
     """
     plan = PLANS[name]
     recoveries = soak(replace(plan, rate=rate or plan.rate), seed)
-    if plan is TIMED:
+    if target := plan.recovery_target_seconds:
         say(f"All kills, seconds to serve again: {_summary(recoveries)}")
-        in_time = statistics.median(recoveries) < RECOVERY_TARGET_SECONDS
-        require(in_time, f"the median must be under {RECOVERY_TARGET_SECONDS} s")
+        require(statistics.median(recoveries) < target, f"the median must be under {target} s")
 
 
 if __name__ == "__main__":
