@@ -7,12 +7,15 @@ from statistics import median
 
 import click
 
-from benchmarks.scale.rig import Rig, get, running, until
+from benchmarks.scale.rig import PARTITIONS, Rig, get, running, until
 from benchmarks.side_by_side.report import table
 from callmesh.cli.output import say
 from callmesh.local.processes import free_port
+from callmesh.protocol.names import partition_of
+from callmesh.protocol.registry import entry_partition
 
-_OPEN_RUNS = 1000
+_WAITING = "signalled", "signalled_by_key"
+_OPEN_RUNS = 500  # of each
 _TURNS = 3
 _RESULT = """
 import asyncio, sys, callmesh
@@ -23,6 +26,19 @@ asyncio.run(main())
 """
 
 Figures = dict[str, float]
+OpenRuns = list[tuple[str, ...]]  # ids, one of each workflow that waits
+
+
+def open_some_runs(rig: Rig) -> OpenRuns:
+    ids = []
+    for workflow in _WAITING:
+        rig.send(workflow, ({"id": f"s{n}", "key": f"k{n}"} for n in range(_OPEN_RUNS)))
+        until(lambda name=workflow: rig.metric("desk", "open_runs", name) == _OPEN_RUNS, 0.5)
+        command = "runs", "list", f"--capability={workflow}", "--output=json"
+        ids.append(
+            [run["run_id"] for run in json.loads(rig.command("-m", "callmesh", *command)[2])]
+        )
+    return list(zip(*ids, strict=True))
 
 
 def finish_runs(rig: Rig, done: int, total: int) -> tuple[str, str]:
@@ -50,15 +66,17 @@ def find_a_run(rig: Rig, run_id: str, output: str) -> Figures:
     return figures
 
 
-def take_over(rig: Rig, open_runs: list[str], *, wipe: bool) -> tuple[float, float]:
-    """Seconds from a new worker's start until it has ended an open run, and then a new one."""
+def take_over(rig: Rig, open_runs: OpenRuns, *, wipe: bool) -> tuple[float, float]:
+    """Seconds from a new worker's start until it has ended open runs, and then new ones."""
     rig.stop("desk", wipe=wipe)
-    signal = {"type": "signal", "capability": "signalled", "call_id": open_runs.pop(), "name": "go"}
-    rig.produce("callmesh.desk.control", [signal | {"value": "now"}])
+    plain, keyed = open_runs.pop()
+    rig.signal("signalled", plain, partition_of(plain, PARTITIONS))
+    rig.signal("signalled_by_key", keyed, entry_partition("signalled_by_key", PARTITIONS))
     rig.send("quick", [{"id": f"new-{len(open_runs)}-{number}"} for number in range(60)])
     began, wanted = time.perf_counter(), dict(rig.completed)
     rig.start("desk")
-    rig.wait_for("signalled", wanted.get("signalled", 0) + 1)
+    for workflow in _WAITING:
+        rig.wait_for(workflow, wanted.get(workflow, 0) + 1)
     moved = time.perf_counter() - began
     rig.wait_for("quick", wanted["quick"] + 60)  # some on every partition
     return moved, time.perf_counter() - began
@@ -80,7 +98,7 @@ def medians(turn: Callable[[], tuple[float, float]]) -> list[float]:
     return [median(each) for each in zip(*(turn() for _ in range(_TURNS)), strict=True)]
 
 
-def measure(rig: Rig, open_runs: list[str], run_id: str, output: str) -> Figures:
+def measure(rig: Rig, open_runs: OpenRuns, run_id: str, output: str) -> Figures:
     figures = {"The worker's memory, MiB": rig.memory_mib("desk")}
     figures["Its store, MiB"] = rig.disk_mib("desk")
     figures |= find_a_run(rig, run_id, output)
@@ -89,7 +107,7 @@ def measure(rig: Rig, open_runs: list[str], run_id: str, output: str) -> Figures
         lambda: take_over(rig, open_runs, wipe=False)
     )
     moved, accepted = medians(lambda: take_over(rig, open_runs, wipe=True))
-    figures["A new owner with no disk moves an open run, s"] = moved
+    figures["A new owner with no disk moves open runs, s"] = moved
     figures["It ends new runs, s"] = accepted
     return figures
 
@@ -98,10 +116,7 @@ def measure(rig: Rig, open_runs: list[str], run_id: str, output: str) -> Figures
 @click.option("--runs", default=1_000_000, show_default=True, type=click.IntRange(1000))
 def main(runs: int) -> None:
     with running() as rig:
-        rig.send("signalled", ({"id": f"s{number}"} for number in range(_OPEN_RUNS)))
-        until(lambda: rig.metric("desk", "open_runs", "signalled") == _OPEN_RUNS, 0.5)
-        _, _, listed = rig.command("-m", "callmesh", "runs", "list", "-o", "json")
-        open_runs = [run["run_id"] for run in json.loads(listed)]
+        open_runs = open_some_runs(rig)
         few = measure(rig, open_runs, *finish_runs(rig, 0, runs // 10))
         many = measure(rig, open_runs, *finish_runs(rig, runs // 10, runs))
     rows = [[n, f"{few[n]:,.2f}", f"{many[n]:,.2f}", f"{many[n] / few[n]:.2f}"] for n in few]

@@ -101,6 +101,12 @@ class Rig:
                 self._producer.flush()
         self._producer.flush()
 
+    def signal(self, workflow: str, run_id: str, partition: int) -> None:
+        signal = {"type": "signal", "capability": workflow, "call_id": run_id, "name": "go"}
+        value = json.dumps(signal | {"value": "now"})
+        self._producer.produce("callmesh.desk.control", value, partition=partition)
+        self._producer.flush()
+
     def wait_for(self, workflow: str, count: int) -> None:
         """Until that many of its runs have completed, in all."""
         heard_at = time.monotonic()

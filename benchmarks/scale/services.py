@@ -35,6 +35,11 @@ async def wait_for_a_signal(ctx: WorkflowContext, order: Order) -> str:
     return await ctx.receive("go", str)
 
 
+@_workflow("signalled_by_key", key=lambda order: order.key)
+async def wait_under_a_key(ctx: WorkflowContext, order: Order) -> str:
+    return await ctx.receive("go", str)
+
+
 @_workflow("sleeper")
 async def sleep_and_call(ctx: WorkflowContext, order: Order) -> str:
     await asyncio.sleep(order.wake_at - ctx.now().timestamp())

@@ -8,6 +8,7 @@ from pydantic import BaseModel, SecretStr
 from callmesh import Capability
 from callmesh.core.state.checkpoint import Checkpoint, LogFacts
 from callmesh.protocol.messages import PauseRun, RetryRun
+from callmesh.protocol.names import partition_of
 from callmesh.testing.store import MemoryStore
 from kit.desk import Desk
 from kit.parts import echo, flow
@@ -67,6 +68,30 @@ def test_open_runs_move_while_what_may_name_an_ended_run_waits_for_the_history()
     desk.work()
     assert desk.replies()[3:] == [["first k", 1], ["third k", 3]]
     assert [each.row.revision for each in desk.ask(ids=["fail f"])[0].found] == [1]
+
+
+def test_an_open_keyed_run_hears_by_way_of_its_entry_before_the_history_is_read():
+    async def two_signals(ctx, text):
+        return [await ctx.receive("go", str), await ctx.receive("go", str)]
+
+    desk, entry = Desk(two_signals, key=str, partitions=3), partition_of(flow.name, 3)
+    keys = {partition_of(f"k{number}", 3): f"k{number}" for number in range(20)}
+    here, elsewhere = keys[entry], keys[(entry + 1) % 3]
+    for key in here, elsewhere:
+        desk.start(key, f"both at {key}")
+        desk.start(key, f"behind at {key}")
+    desk.take_over(with_history=False)
+    for key in here, elsewhere:
+        for run_id, value in ("both", "a"), ("both", "b"), ("behind", "c"):
+            desk.signal(f"{run_id} at {key}", value, entry)
+    assert desk.replies() == [["a", "b"]] * 2
+
+    desk.take_over()  # which handles what was deferred, and must send nothing a second time
+    for key in here, elsewhere:
+        desk.signal(f"behind at {key}", "d", entry)
+    desk.log.now += 2 * 86_400
+    desk.work()
+    assert (desk.replies()[2:], list(desk.log.read("test.dlq"))) == ([["c", "d"]] * 2, [])
 
 
 def test_ended_rows_of_format_1_move_to_the_history_and_still_count():

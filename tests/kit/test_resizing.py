@@ -85,6 +85,18 @@ def test_a_kept_signal_stays_ahead_of_a_new_one_while_the_history_is_read():
     assert desk.replies()[1:] == [[run_id, "first", "second"]]
 
 
+def test_a_kept_signal_for_a_keyed_run_that_has_yet_to_begin_stays_ahead_too():
+    desk, entry = Desk(two_signals, key=str, partitions=2), partition_of(flow.name, 2)
+    desk.start("another")  # so that the entry has history to read
+    desk.start(run_id := name_at({3: 2}), work=False)
+    desk.signal(run_id, "first", entry, work=False)
+    resize(desk, 3, with_history=False)
+    desk.signal(run_id, "second", entry)
+    desk.take_over()
+    desk.work()
+    assert desk.replies() == [[run_id, "first", "second"]]
+
+
 @pytest.mark.parametrize("killed_after", range(1, 8))
 def test_runs_of_one_id_each_keep_their_own_journal(killed_after):
     desk, keys = (

@@ -42,7 +42,6 @@ from callmesh.protocol.messages import (
 )
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Record
-from callmesh.protocol.registry import entry_partition
 from callmesh.protocol.reports import Standing
 from callmesh.protocol.rows import (
     DetachedRow,
@@ -75,11 +74,11 @@ class Partition:
         self._state = state = PartitionState(world, number)
         self._requests = requests = RequestLog(state)
         self._questions = questions = Questions(state, self._on_question_closed)
-        self.deferral = Deferral(state, self.on_record, self._must_wait)
         self.jobs = Jobs(state, requests, scheduler, questions, shared.lines)
         self.runs = Runs(state, requests, questions, shared)
         self.sweep = Sweep(state)
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
+        self.deferral = Deferral(state, self.on_record, self._must_wait, self._steerer.send_ahead)
         self._upkeep = Upkeep(state, shared.lines, self.runs, self.jobs, questions, requests.early)
 
     def restore(self) -> None:
@@ -270,9 +269,7 @@ class Partition:
         partitions = self._world.layout.partitions
         workflow = self._world.service._newest(request.capability)
         if request.key is None and workflow and workflow.key:
-            entry = entry_partition(
-                request.capability, self._world.layout.first_partitions or partitions
-            )
+            entry = self._world.layout.entry_of(request.capability)
             if entry != self._number:
                 return entry
             moved_key = row_key("moved", request.capability, request.call_id)

@@ -18,6 +18,7 @@ from callmesh.protocol.limits import MAX_LETTER_BYTES
 from callmesh.protocol.messages import Failure, Request, secret_fields_in
 from callmesh.protocol.names import Topics, digest
 from callmesh.protocol.records import Record
+from callmesh.protocol.registry import entry_partition
 from callmesh.protocol.secrets import SecretFields, joined
 from callmesh.service import Service
 from callmesh.settings import DEFAULT_WINDOW
@@ -44,6 +45,9 @@ class Layout:
     max_deferred: int = 10_000
     sweep_after: int = 5000  # records of a state topic, at the least
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def entry_of(self, keyed_workflow: str) -> int:
+        return entry_partition(keyed_workflow, self.first_partitions or self.partitions)
 
     def may_reply_to(self, topic: str) -> bool:
         return self.topics.is_reply_topic(topic) or any(
