@@ -31,6 +31,7 @@ _CHANNELS = {
             "probe",
             "query",
             "call_closed",
+            "locate",
         ),
         _BOTH,
     ),

@@ -12,7 +12,7 @@ from callmesh import Capability, Reserve, Retry, Service, TerminalError, Topic, 
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import Handled
-from callmesh.protocol.messages import CallClosed, Cancel, Query, RetryRun
+from callmesh.protocol.messages import CallClosed, Cancel, Locate, Query, RetryRun
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Heartbeat, Pause
 from callmesh.protocol.rows import DeferredRow, ForwardRow
@@ -161,6 +161,7 @@ async def _add_format_2(mesh):
         record = Record("callmesh.supervisor.control", 0, b"query", query.encode())
         mesh._log.append([record._replace(headers=address.request_headers())])
     mesh._control("supervisor", 0, CallClosed(capability="step", call_id="moved"))
+    mesh._control("supervisor", 0, Locate(capability="story", call_id="located", home="key"))
     await mesh.advance()
     cancel = Cancel(capability="story", call_id="deferred")
     rows = {

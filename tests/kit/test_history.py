@@ -94,6 +94,22 @@ def test_an_open_keyed_run_hears_by_way_of_its_entry_before_the_history_is_read(
     assert (desk.replies()[2:], list(desk.log.read("test.dlq"))) == ([["c", "d"]] * 2, [])
 
 
+def test_what_is_sent_on_before_the_history_is_read_reaches_no_other_partition():
+    desk, entry = keyed_desk(partitions=3), partition_of(flow.name, 3)
+    key = next(key for key in map(str, range(20)) if partition_of(key, 3) != entry)
+    for text in f"ended {key}", f"wait {key}":
+        desk.start(text)
+    desk.take_over(with_history=False)
+    for run_id in f"ended {key}", f"wait {key}":
+        desk.signal(run_id, partition=entry)
+    desk.take_over()
+    desk.work()
+    assert desk.replies()[1:] == [["gone", 2]]
+    assert not any(each.state.count("early") for each in desk.host.table.partitions.values())
+    (letter,) = desk.log.read("test.dlq")
+    assert f"ended {key}".encode() in letter.value
+
+
 def test_ended_rows_of_format_1_move_to_the_history_and_still_count():
     desk = keyed_desk(has_history=False)
     for text in "first k", "wait k", "other o":

@@ -128,6 +128,7 @@ class Simulation:
                 self.directory.apply(record)
             if not is_copy:
                 self._auditor.read(record)
+                self.seen["runs located"] += b'"type":"locate","home"' in (record.value or b"")
                 if record.topic.endswith((".requests", ".replies", ".control")):
                     self._faults.maybe_copy(record)
             self._wake_readers(record)

@@ -129,6 +129,11 @@ class Request(Attempted):
     secrets: SecretFields | None = None
 
     @property
+    def home(self) -> str:
+        """What decides the partition that its work lives on."""
+        return self.call_id if self.key is None else self.key
+
+    @property
     def shown_input(self) -> Any:
         return masked(self.input, self.secrets.input) if self.secrets else self.input
 
@@ -273,6 +278,13 @@ class CallClosed(Addressed):
     type: Literal["call_closed"] = "call_closed"
 
 
+class Locate(Addressed):
+    """Asks a partition whether it has a run open. One that has sends this back, with `home`."""
+
+    type: Literal["locate"] = "locate"
+    home: Key | None = Field(default=None, description="The run's key, or else its id")
+
+
 class Query(Versioned):
     """Asks a partition's owner about its runs: by `ids` if there are any, and else newest first."""
 
@@ -294,7 +306,7 @@ class Query(Versioned):
 AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
 # What may name work that has ended, and so may need the history.
 Deferrable = Request | Answer | AnySteering
-Message = Deferrable | Reply | Idle | Release | CallClosed | Query
+Message = Deferrable | Reply | Idle | Release | CallClosed | Locate | Query
 
 
 def secret_fields_in(message: Message | None) -> list[str]:

@@ -39,27 +39,21 @@ def deferred_row(message: Deferrable, record: Record, address: ReplyAddress | No
 
 
 class Deferral:
-    """`handle` is given each message's record again, once `must_wait` is false of it.
-
-    Meanwhile `send_ahead` may pass on copies. It then marks the message, and returns true.
-    """
+    """`handle` is given each message's record again, once `must_wait` is false of it."""
 
     def __init__(
         self,
         state: PartitionState,
         handle: Callable[[Record], None],
         must_wait: Callable[[Deferrable], bool],
-        send_ahead: Callable[[Deferrable], bool],
     ) -> None:
         self._state = state
         self._world = state.world
         self._handle = handle
         self._must_wait = must_wait
-        self._send_ahead = send_ahead
 
     def keep(self, row: DeferredRow, order: int) -> None:
         key = deferred_key(self._world.layout.partitions, _WORKERS_RANK, f"{order:019}")
-        self._send_ahead(row.message)
         self._state.put(key, row)
 
     @property
@@ -89,8 +83,6 @@ class Deferral:
     def _take(self, row_key: str) -> None:
         row, world = self._state.read(row_key, DeferredRow), self._world
         if self._must_wait(row.message):
-            if self._send_ahead(row.message):
-                self._state.put(row_key, row)
             return
         self._state.delete(row_key)
         headers = [*(row.reply_to.request_headers() if row.reply_to else ())]

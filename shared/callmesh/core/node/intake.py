@@ -54,11 +54,10 @@ def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> None:
         failure = failure.without(_secrets_of(payload.data, fields))
         world.reject_record(record, failure, workflow.capability.name, fields)
         return
-    home = request.call_id if request.key is None else request.key
     world.effects.records.append(
         Record(
             world.topics.of(world.service.name, "requests"),
-            partition_of(home, world.layout.partitions),
+            partition_of(request.home, world.layout.partitions),
             request.call_id.encode(),
             request.encode(),
             trace_headers(payload.traceparent),

@@ -11,6 +11,7 @@ from callmesh.core.agents.jobs import Jobs
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.node.census import count_dormant
 from callmesh.core.node.deferral import Deferral, deferred_row
+from callmesh.core.node.locating import Locator
 from callmesh.core.node.queries import reports_for
 from callmesh.core.node.steering import Steerer
 from callmesh.core.node.upkeep import Upkeep
@@ -24,10 +25,12 @@ from callmesh.core.state.world import World
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
     Answer,
+    AnySteering,
     CallClosed,
     Deferrable,
     Failure,
     Idle,
+    Locate,
     Message,
     Outcome,
     Query,
@@ -74,11 +77,12 @@ class Partition:
         self._state = state = PartitionState(world, number)
         self._requests = requests = RequestLog(state)
         self._questions = questions = Questions(state, self._on_question_closed)
+        self.deferral = Deferral(state, self.on_record, self._must_wait)
         self.jobs = Jobs(state, requests, scheduler, questions, shared.lines)
         self.runs = Runs(state, requests, questions, shared)
         self.sweep = Sweep(state)
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
-        self.deferral = Deferral(state, self.on_record, self._must_wait, self._steerer.send_ahead)
+        self._locator = Locator(state, self.runs)
         self._upkeep = Upkeep(state, shared.lines, self.runs, self.jobs, questions, requests.early)
 
     def restore(self) -> None:
@@ -132,6 +136,8 @@ class Partition:
                     self._on_word_of_call(message, record)
                 case CallClosed():
                     self._state.delete(row_key("forward", message.call_id))
+                case Locate():
+                    self._locator.on_locate(message)
                 case Query():
                     self._on_query(message, record)
                 case Answer() if self._forward(message.question_id, record):
@@ -203,6 +209,8 @@ class Partition:
             check_value(message.value, "the value")
         row = deferred_row(message, record, address)
         self.deferral.keep(row, self._requests.ownership.next_order())
+        if isinstance(message, AnySteering):
+            self._locator.ask_about(message)
 
     # Queries.
 
@@ -279,7 +287,7 @@ class Partition:
                 request.key = workflow.key_of(workflow.capability._decode_input(request.input))
             expires_at = self._world.now + self._world.layout.duplicate_window
             self._state.put(moved_key, MovedRow(key=request.key or "", expires_at=expires_at))
-        return partition_of(request.call_id if request.key is None else request.key, partitions)
+        return partition_of(request.home, partitions)
 
     def _name_run(self, request: Request, source: Source) -> int:
         """Gives a record's request its own id, and returns the partition that owns it.

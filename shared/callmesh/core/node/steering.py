@@ -14,7 +14,6 @@ from callmesh.protocol.messages import (
     AnySteering,
     Cancel,
     DeadlockProbe,
-    Deferrable,
     PauseRun,
     RetryRun,
     Signal,
@@ -47,22 +46,6 @@ class Steerer:
             self._early.keep(message)
         (self._runs if run else self._jobs).cancel(message)
 
-    def send_ahead(self, message: Deferrable) -> bool:
-        """For a message that waits here for the history. Returns whether copies went on.
-
-        A keyed workflow's entry has its runs' keys in the history, and this run may be open
-        elsewhere. So every partition gets a copy, as when a key was never known.
-        """
-        workflow, layout = self._world.service._newest(message.capability), self._world.layout
-        if not (isinstance(message, AnySteering) and workflow and workflow.key):
-            return False
-        is_entry = layout.entry_of(message.capability) == self._state.partition
-        if not is_entry or self._was_relayed(message) or self._runs.find(message):
-            return False
-        self._relay(message)
-        message.relayed, message.relayed_among = True, layout.partitions
-        return True
-
     def _steer_run(
         self, message: Signal | RetryRun | PauseRun | DeadlockProbe, run: RunRow | None
     ) -> None:
@@ -85,7 +68,7 @@ class Steerer:
         workflow = self._world.service._newest(message.capability)
         partitions = self._world.layout.partitions
         targets: Sequence[int]
-        if self._was_relayed(message):
+        if message.relayed and (message.relayed_among or partitions) >= partitions:
             return False
         if workflow and workflow.key:
             moved = self._state.get(row_key("moved", message.capability, message.call_id), MovedRow)
@@ -102,7 +85,3 @@ class Steerer:
         others = [target for target in targets if target != self._state.partition]
         self._world.effects.records += [Record(topic, target, key, value) for target in others]
         return len(others) == len(targets)
-
-    def _was_relayed(self, message: AnySteering) -> bool:
-        partitions = self._world.layout.partitions
-        return message.relayed and (message.relayed_among or partitions) >= partitions

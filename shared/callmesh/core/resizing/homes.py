@@ -6,7 +6,6 @@ from urllib.parse import unquote
 
 from callmesh.core.state.partition_state import decode_as
 from callmesh.core.state.table import Table
-from callmesh.protocol.messages import Request
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.rows import MovedRow, RunRow, row_key
 
@@ -37,7 +36,7 @@ class Homes:
         Of several runs with that id, it means the one that is at `near`, or is going there.
         """
         key = row_key("run", capability, call_id)
-        names = {n: name_in(decode_as(key, v, RunRow).request) for n, v in self.copies_of(key)}
+        names = {n: decode_as(key, v, RunRow).request.home for n, v in self.copies_of(key)}
         if near in names:
             return names[near]
         if names:
@@ -46,10 +45,6 @@ class Homes:
         for _, value in self.copies_of(key):
             return decode_as(key, value, MovedRow).key
         return None if capability in self.keyed else call_id
-
-
-def name_in(request: Request) -> str:
-    return request.call_id if request.key is None else request.key
 
 
 def parts_of(key: str) -> list[str]:

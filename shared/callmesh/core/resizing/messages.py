@@ -8,7 +8,7 @@ that were already on their way to a key's partition come before those that have 
 from collections.abc import Iterator
 
 from callmesh.core.node.deferral import deferred_key, deferred_row
-from callmesh.core.resizing.homes import Homes, name_in
+from callmesh.core.resizing.homes import Homes
 from callmesh.core.resizing.rows import Change
 from callmesh.core.state.partition_state import decode_as
 from callmesh.protocol.headers import reply_address
@@ -80,7 +80,7 @@ def _route(homes: Homes, message: Deferrable, origin: int) -> tuple[list[int], i
             return [], _OTHER  # intake was reading old records again
         # Offsets rise only along one path, and several now lead to one partition.
         source.topic_id = f"{source.topic_id[:200]}/{origin}-of-{homes.before}"
-    return [homes.new(name_in(message))], _ON_ITS_WAY
+    return [homes.new(message.home)], _ON_ITS_WAY
 
 
 def _route_steering(homes: Homes, message: AnySteering, origin: int) -> list[int]:

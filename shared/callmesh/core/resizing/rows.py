@@ -6,7 +6,7 @@ A run's own row goes last, because its journal and its calls find their way by i
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from callmesh.core.resizing.homes import Homes, name_in, parts_of
+from callmesh.core.resizing.homes import Homes, parts_of
 from callmesh.core.state.partition_state import decode_as, entry_keys
 from callmesh.core.state.table import Table
 from callmesh.core.workflow.commands import run_of
@@ -73,7 +73,7 @@ def row_moves(homes: Homes, forward_until: float) -> Iterator[list[Change]]:
         if (row.partition, row.key) not in dropped and (move := _part(homes, row, forward_until)):
             yield move
     for row in _rows(homes, _CHANGELOGS, "run/"):
-        home = homes.new(name_in(decode_as(row.key, row.value or b"", RunRow).request))
+        home = homes.new(decode_as(row.key, row.value or b"", RunRow).request.home)
         if (row.partition, row.key) not in dropped and (move := row.moved_to(home)):
             yield move
 
@@ -116,9 +116,7 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
             return _moved_with_forward(moved, call_id, ForwardRow(partition=home))
         case "question", [question_id]:
             question = decode_as(row.key, value, QuestionRow)
-            forward = ForwardRow(
-                partition=homes.new(name_in(question.asker)), expires_at=forward_until
-            )
+            forward = ForwardRow(partition=homes.new(question.asker.home), expires_at=forward_until)
             if question.state != "open":
                 return row.moved_to(forward.partition)
             return _moved_with_forward(row, question_id, forward)
@@ -162,7 +160,7 @@ def _has_better_twin(homes: Homes, row: Change) -> bool:
     for number, value in homes.copies_of(row.key):
         twin = run if number == row.partition else decode_as(row.key, value, RunRow)
         places = {row.partition, homes.new(run.request.key)}
-        if twin is run or places.isdisjoint({number, homes.new(name_in(twin.request))}):
+        if twin is run or places.isdisjoint({number, homes.new(twin.request.home)}):
             continue
         if run.outcome is None and twin.outcome is None:
             raise SetupError(

@@ -79,6 +79,6 @@ class Closing:
         request = run.row.request
         result = Result.of(request.call_id, outcome, run.row.revision)
         topic = output._resolve(self._world.topics.namespace)
-        key = (request.call_id if request.key is None else request.key).encode()
+        key = request.home.encode()
         headers = trace_headers(span_of_work(run.row).traceparent)
         self._world.effects.records.append(Record(topic, None, key, result.encode(), headers))

@@ -14,11 +14,12 @@ indexes as the one that was lost, and none of them needs to be written to Kafka.
 | `asked/<capability>/<id>` | Its open questions | Key |
 | `listed/<group>`, `keyed/<key>` | What `runs list` shows | Newest first |
 | `deferred/<lane>`, `unreadable` | Those rows | Key |
+| `deferred_for/<capability>/<id>` | Deferred signals and commands, not yet passed on | Key |
 """
 
 import struct
 
-from callmesh.protocol.messages import Request
+from callmesh.protocol.messages import Addressed, AnySteering, Request
 from callmesh.protocol.names import Changelog
 from callmesh.protocol.rows import (
     AccountRow,
@@ -36,7 +37,7 @@ from callmesh.protocol.rows import (
 )
 
 # A stored index is thrown away unless it was built by this same version of the rules.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 TIMED = "expiry", "due", "line/"
 _TIME = struct.Struct(">d")  # its bytes sort as the numbers do, from zero up
@@ -65,7 +66,7 @@ def entries_of(row: Row, changelog: Changelog) -> list[str]:
         case DetachedRow():
             return [f"resident {0:019}"]
         case DeferredRow():
-            return [f"deferred/{row.lane} -", f"#deferred/{row.lane}"]
+            return _of_deferred(row)
         case EarlyRow():
             entries = ["#early"]
         case _:
@@ -105,12 +106,23 @@ def _of_work(row: RunRow | JobRow) -> list[str]:
     return entries
 
 
+def _of_deferred(row: DeferredRow) -> list[str]:
+    entries = [f"deferred/{row.lane} -", f"#deferred/{row.lane}"]
+    if isinstance(row.message, AnySteering) and not row.message.relayed:
+        entries.append(f"{deferred_for(row.message)} -")
+    return entries
+
+
 def turn_of(request: Request) -> str:
     return row_key("turn", request.capability, request.key)
 
 
 def asked_by(request: Request) -> str:
     return row_key("asked", request.capability, request.call_id)
+
+
+def deferred_for(work: Addressed) -> str:
+    return row_key("deferred_for", work.capability, work.call_id)
 
 
 def time_key(seconds: float) -> str:
