@@ -161,7 +161,8 @@ async def _add_format_2(mesh):
         record = Record("callmesh.supervisor.control", 0, b"query", query.encode())
         mesh._log.append([record._replace(headers=address.request_headers())])
     mesh._control("supervisor", 0, CallClosed(capability="step", call_id="moved"))
-    mesh._control("supervisor", 0, Locate(capability="story", call_id="located", home="key"))
+    located = Locate(capability="story", call_id="located", up_to="deferred/0002/9/1", home="key")
+    mesh._control("supervisor", 0, located)
     await mesh.advance()
     cancel = Cancel(capability="story", call_id="deferred")
     rows = {

@@ -7,7 +7,7 @@ from pydantic import BaseModel, SecretStr
 
 from callmesh import Capability
 from callmesh.core.state.checkpoint import Checkpoint, LogFacts
-from callmesh.protocol.messages import PauseRun, RetryRun
+from callmesh.protocol.messages import Cancel, PauseRun, RetryRun, Steering, decode_message
 from callmesh.protocol.names import partition_of
 from callmesh.testing.store import MemoryStore
 from kit.desk import Desk
@@ -108,6 +108,25 @@ def test_what_is_sent_on_before_the_history_is_read_reaches_no_other_partition()
     assert not any(each.state.count("early") for each in desk.host.table.partitions.values())
     (letter,) = desk.log.read("test.dlq")
     assert f"ended {key}".encode() in letter.value
+
+
+def test_messages_for_the_runs_of_one_key_are_sent_on_in_their_order():
+    desk, entry = keyed_desk(partitions=3), partition_of(flow.name, 3)
+    key = next(key for key in map(str, range(20)) if partition_of(key, 3) != entry)
+    for text in f"wait {key}", f"queued {key}":
+        desk.start(text)
+    desk.take_over(with_history=False)
+    messages = [
+        PauseRun(capability=flow.name, call_id=f"wait {key}", paused=False),
+        Cancel(capability=flow.name, call_id=f"queued {key}"),
+        Cancel(capability=flow.name, call_id=f"wait {key}"),
+    ]
+    for message in messages:
+        desk.steer(message, entry, work=False)
+    desk.work()
+    control = desk.log.partition("test.desk.control", partition_of(key, 3))
+    sent_on = [m for r in control if isinstance(m := decode_message(r.value), Steering)]
+    assert [(m.type, m.call_id) for m in sent_on] == [(m.type, m.call_id) for m in messages]
 
 
 def test_ended_rows_of_format_1_move_to_the_history_and_still_count():

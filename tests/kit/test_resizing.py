@@ -97,6 +97,16 @@ def test_a_kept_signal_for_a_keyed_run_that_has_yet_to_begin_stays_ahead_too():
     assert desk.replies() == [[run_id, "first", "second"]]
 
 
+def test_signals_keep_their_order_through_two_resizes_in_a_row():
+    desk, entry = Desk(two_signals, key=str, partitions=3), partition_of(flow.name, 3)
+    desk.start(run_id := name_at({3: entry + 1, 4: entry + 1, 5: 3}))
+    for value, partitions in ("first", 4), ("second", 5):
+        desk.signal(run_id, value, entry, work=False)
+        resize(desk, partitions)
+    desk.work()
+    assert desk.replies() == [[run_id, "first", "second"]]
+
+
 @pytest.mark.parametrize("killed_after", range(1, 8))
 def test_runs_of_one_id_each_keep_their_own_journal(killed_after):
     desk, keys = (

@@ -1,6 +1,7 @@
 """One seed: some work, a spell of faults, and then a calm in which everything must end."""
 
 import random
+import re
 import traceback
 from collections import Counter
 from functools import cache
@@ -23,6 +24,7 @@ _NAMESPACE = "sim"
 _STORM_SECONDS = 20.0
 _CALM_SECONDS = 3000.0
 _MAX_TICKS = 100_000
+_LOCATED = re.compile(rb'"type":"locate".*"home"')
 
 
 class SeedFailed(AssertionError):
@@ -128,7 +130,7 @@ class Simulation:
                 self.directory.apply(record)
             if not is_copy:
                 self._auditor.read(record)
-                self.seen["runs located"] += b'"type":"locate","home"' in (record.value or b"")
+                self.seen["runs located"] += bool(_LOCATED.search(record.value or b""))
                 if record.topic.endswith((".requests", ".replies", ".control")):
                     self._faults.maybe_copy(record)
             self._wake_readers(record)

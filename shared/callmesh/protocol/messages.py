@@ -282,6 +282,7 @@ class Locate(Addressed):
     """Asks a partition whether it has a run open. One that has sends this back, with `home`."""
 
     type: Literal["locate"] = "locate"
+    up_to: str = Field(max_length=4096, description="The asker's last row that waits for this")
     home: Key | None = Field(default=None, description="The run's key, or else its id")
 
 

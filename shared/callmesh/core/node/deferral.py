@@ -52,9 +52,11 @@ class Deferral:
         self._handle = handle
         self._must_wait = must_wait
 
-    def keep(self, row: DeferredRow, order: int) -> None:
+    def keep(self, row: DeferredRow, order: int) -> str:
+        """Returns the row's key."""
         key = deferred_key(self._world.layout.partitions, _WORKERS_RANK, f"{order:019}")
         self._state.put(key, row)
+        return key
 
     @property
     def has_ready_request(self) -> bool:

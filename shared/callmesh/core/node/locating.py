@@ -2,8 +2,8 @@
 
 Callers send those to the entry partition, which has each run's key in the history. Until that is
 read, it defers the message and asks the other partitions who has the run open. An answer sends on
-all that waits for that run, oldest first. So a message is never copied, and never overtakes
-another. With no answer, it waits for the history like any other.
+that message, behind any older ones for its run. A partition answers in the order of the questions,
+so one key's messages keep their order. With no answer, a message waits for the history.
 """
 
 from functools import partial
@@ -24,12 +24,14 @@ class Locator:
         self._world = state.world
         self._runs = runs
 
-    def ask_about(self, deferred: AnySteering) -> None:
+    def ask_about(self, deferred: AnySteering, row_key: str) -> None:
         layout, here = self._world.layout, self._state.partition
         workflow = self._world.service._newest(deferred.capability)
         is_entry = workflow and workflow.key and layout.entry_of(deferred.capability) == here
         if is_entry and not deferred.relayed and self._runs.find(deferred) is None:
-            question = Locate(capability=deferred.capability, call_id=deferred.call_id)
+            question = Locate(
+                capability=deferred.capability, call_id=deferred.call_id, up_to=row_key
+            )
             for partition in range(layout.partitions):
                 if partition != here:
                     self._send(partition, question)
@@ -38,7 +40,7 @@ class Locator:
         if message.home is None:
             self._answer(message)
         elif (home := partition_of(message.home, self._partitions)) != self._state.partition:
-            self._send_on(deferred_for(message), home)
+            self._send_on(message, home)
 
     @property
     def _partitions(self) -> int:
@@ -49,14 +51,16 @@ class Locator:
             answer = question.model_copy(update={"home": run.request.home})
             self._send(self._world.layout.entry_of(question.capability), answer)
 
-    def _send_on(self, index: str, home: int) -> None:
+    def _send_on(self, answer: Locate, home: int) -> None:
         """One to a step, so that many fill several transactions and not one."""
-        if entry := next(self._state.table.state.scan(index), None):
+        index = deferred_for(answer)
+        entry = next(self._state.table.state.scan(index), None)
+        if entry and entry.key <= answer.up_to:
             message = self._state.read(entry.key, DeferredRow).message
             self._state.delete(entry.key)
             relayed = {"relayed": True, "relayed_among": self._partitions}
             self._send(home, message.model_copy(update=relayed))
-            self._state.set_timer("located", index, AT_ONCE, partial(self._send_on, index, home))
+            self._state.set_timer("located", index, AT_ONCE, partial(self._send_on, answer, home))
 
     def _send(self, partition: int, message: Addressed) -> None:
         world = self._world

@@ -208,9 +208,9 @@ class Partition:
         if isinstance(message, Signal | Answer):
             check_value(message.value, "the value")
         row = deferred_row(message, record, address)
-        self.deferral.keep(row, self._requests.ownership.next_order())
+        key = self.deferral.keep(row, self._requests.ownership.next_order())
         if isinstance(message, AnySteering):
-            self._locator.ask_about(message)
+            self._locator.ask_about(message, key)
 
     # Queries.
 

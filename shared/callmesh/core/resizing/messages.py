@@ -60,8 +60,10 @@ def _defer(homes: Homes, row: DeferredRow, origin: int, place: str) -> list[Chan
     partitions, rank = _route(homes, row.message, origin)
     if isinstance(row.message, Signal) and len(partitions) > 1:
         row.message.copied = True
-    if isinstance(row.message, AnySteering) and row.message.relayed:
-        row.message.relayed_among = homes.after
+    if isinstance(message := row.message, AnySteering):
+        # Once with its run, it must stay ahead of later ones in a second resize too.
+        message.relayed |= homes.name_of(message.capability, message.call_id, origin) is not None
+        message.relayed_among = homes.after if message.relayed else None
     key = deferred_key(homes.after, rank, f"{origin:03}/{place}")
     return [Change("state", number, key, row.encode()) for number in partitions]
 
