@@ -73,3 +73,19 @@ def test_a_suspect_is_cleared_for_good_before_other_work_begins(ending):
     events = (Event.model_validate_json(record.value) for record in log.read(log.topics.events))
     failures = {e.failure and e.failure.kind for e in events if e.kind in ("ended", "retrying")}
     assert failures == ({None} if ending == "returns" else {"attempt_timeout"})
+
+
+def test_a_request_that_came_after_a_takeover_is_not_blamed_for_the_death_before_it():
+    log, service = MemoryLog("test", 1), Service("tools")
+
+    @service.agent(work)
+    async def handle(ctx, text):
+        return text
+
+    take_over(service, log, "dies with no work")
+    successor = take_over(service, log, "successor")
+    successor.poll_all()
+    ask(successor, "late")
+    starts = [list(begun_by(successor))]
+    starts += [list(begun_by(take_over(service, log, name))) for name in "abc"]
+    assert starts == [["late"], ["late"], ["late"], []]

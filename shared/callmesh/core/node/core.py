@@ -24,7 +24,7 @@ from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Census
 from callmesh.core.state.table import Table
-from callmesh.core.state.world import Layout, World
+from callmesh.core.state.world import FRESH_RECORD, Layout, World
 from callmesh.core.workflow.guard import install_io_guard
 from callmesh.definitions import WorkflowDefinition
 from callmesh.protocol.messages import Outcome
@@ -159,8 +159,9 @@ class Core:
 
     # Inputs.
 
-    def on_record(self, record: Record, now: float) -> None:
-        self._at(now, record.topic)
+    def on_record(self, record: Record, now: float, *, is_fresh: bool = False) -> None:
+        """A fresh record was written after the takeover, so it did not kill the last owner."""
+        self._at(now, FRESH_RECORD if is_fresh else record.topic)
         self._size.steps += 1
         if record.topic in self._readers:
             for workflow in self._readers[record.topic]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
-from callmesh.core.state.world import World
+from callmesh.core.state.world import FRESH_RECORD, World
 from callmesh.protocol.base import Versioned
 from callmesh.protocol.rows import Row, UnreadableRow, decode_row, entry_key
 
@@ -25,7 +25,7 @@ class PartitionState:
     @property
     def suspects_input(self) -> bool:
         """Whether what is being handled now may be what killed the last owner."""
-        if not self.after_crash:
+        if not self.after_crash or self.world.cause == FRESH_RECORD:
             return False
         now = self.world.now
         return now < self._suspect_until.setdefault(self.world.cause, now + _SUSPECT_SECONDS)
