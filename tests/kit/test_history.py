@@ -94,12 +94,18 @@ def test_an_open_keyed_run_hears_by_way_of_its_entry_before_the_history_is_read(
     assert (desk.replies()[2:], list(desk.log.read("test.dlq"))) == ([["c", "d"]] * 2, [])
 
 
-def test_what_is_sent_on_before_the_history_is_read_reaches_no_other_partition():
+def taken_over_with_runs_away_from_the_entry(*names):
+    """The runs share a key, and the new owner has not read the history."""
     desk, entry = keyed_desk(partitions=3), partition_of(flow.name, 3)
     key = next(key for key in map(str, range(20)) if partition_of(key, 3) != entry)
-    for text in f"ended {key}", f"wait {key}":
-        desk.start(text)
+    for name in names:
+        desk.start(f"{name} {key}")
     desk.take_over(with_history=False)
+    return desk, entry, key
+
+
+def test_what_is_sent_on_before_the_history_is_read_reaches_no_other_partition():
+    desk, entry, key = taken_over_with_runs_away_from_the_entry("ended", "wait")
     for run_id in f"ended {key}", f"wait {key}":
         desk.signal(run_id, partition=entry)
     desk.take_over()
@@ -111,11 +117,7 @@ def test_what_is_sent_on_before_the_history_is_read_reaches_no_other_partition()
 
 
 def test_messages_for_the_runs_of_one_key_are_sent_on_in_their_order():
-    desk, entry = keyed_desk(partitions=3), partition_of(flow.name, 3)
-    key = next(key for key in map(str, range(20)) if partition_of(key, 3) != entry)
-    for text in f"wait {key}", f"queued {key}":
-        desk.start(text)
-    desk.take_over(with_history=False)
+    desk, entry, key = taken_over_with_runs_away_from_the_entry("wait", "queued")
     messages = [
         PauseRun(capability=flow.name, call_id=f"wait {key}", paused=False),
         Cancel(capability=flow.name, call_id=f"queued {key}"),
