@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from functools import cache
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, TypeAdapter
 
@@ -181,6 +181,9 @@ class Steering(Addressed):
     relayed_among: Count | None = Field(
         default=None, description="The count of partitions then. After a resize it may move again"
     )
+
+    def as_relayed(self, partitions: int) -> Self:
+        return self.model_copy(update={"relayed": True, "relayed_among": partitions})
 
 
 class Cancel(Steering):

@@ -58,8 +58,8 @@ class Locator:
         if entry and entry.key <= answer.up_to:
             message = self._state.read(entry.key, DeferredRow).message
             self._state.delete(entry.key)
-            relayed = {"relayed": True, "relayed_among": self._partitions}
-            self._send(home, message.model_copy(update=relayed))
+            assert isinstance(message, AnySteering)  # the index holds no other kind
+            self._send(home, message.as_relayed(self._partitions))
             self._state.set_timer("located", index, AT_ONCE, partial(self._send_on, answer, home))
 
     def _send(self, partition: int, message: Addressed) -> None:

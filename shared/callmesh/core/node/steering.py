@@ -7,6 +7,7 @@ kept until the work begins, or passed on, at most once for each count of partiti
 from collections.abc import Sequence
 
 from callmesh.core.agents.jobs import Jobs
+from callmesh.core.outside import control_record
 from callmesh.core.runs.runs import Runs
 from callmesh.core.serving.early import Early
 from callmesh.core.state.partition_state import PartitionState
@@ -19,7 +20,6 @@ from callmesh.protocol.messages import (
     Signal,
 )
 from callmesh.protocol.names import partition_of
-from callmesh.protocol.records import Record
 from callmesh.protocol.rows import MovedRow, RunRow, row_key
 from callmesh.protocol.values import BadValue, check_value
 
@@ -79,9 +79,9 @@ class Steerer:
             return False
         if isinstance(message, Signal) and len(targets) > 1:
             message.copied = True
-        topic = self._world.topics.of(self._world.service.name, "control")
-        relayed = message.model_copy(update={"relayed": True, "relayed_among": partitions})
-        key, value = message.call_id.encode(), relayed.encode()
-        others = [target for target in targets if target != self._state.partition]
-        self._world.effects.records += [Record(topic, target, key, value) for target in others]
-        return len(others) == len(targets)
+        world, here = self._world, self._state.partition
+        record = control_record(
+            world.topics, world.service.name, here, message.as_relayed(partitions)
+        )
+        world.effects.records += [record._replace(partition=n) for n in targets if n != here]
+        return here not in targets

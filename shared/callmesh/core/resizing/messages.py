@@ -58,12 +58,6 @@ def take_unread(homes: Homes, record: Record) -> list[Change] | None:
 
 def _defer(homes: Homes, row: DeferredRow, origin: int, place: str) -> list[Change]:
     partitions, rank = _route(homes, row.message, origin)
-    if isinstance(row.message, Signal) and len(partitions) > 1:
-        row.message.copied = True
-    if isinstance(message := row.message, AnySteering):
-        # Once with its run, it must stay ahead of later ones in a second resize too.
-        message.relayed |= homes.name_of(message.capability, message.call_id, origin) is not None
-        message.relayed_among = homes.after if message.relayed else None
     key = deferred_key(homes.after, rank, f"{origin:03}/{place}")
     return [Change("state", number, key, row.encode()) for number in partitions]
 
@@ -72,7 +66,7 @@ def _route(homes: Homes, message: Deferrable, origin: int) -> tuple[list[int], i
     if isinstance(message, Answer):
         return [origin], _OTHER  # which passes it on, if its question has moved
     if not isinstance(message, Request):
-        return _route_steering(homes, message, origin), _ON_ITS_WAY if message.relayed else _OTHER
+        return _route_steering(homes, message, origin)
     if message.key is None and message.capability in homes.keyed:
         return [entry_partition(message.capability, homes.first)], _OTHER
     if (source := message.source) and not source.counted:
@@ -85,8 +79,20 @@ def _route(homes: Homes, message: Deferrable, origin: int) -> tuple[list[int], i
     return [homes.new(message.home)], _ON_ITS_WAY
 
 
-def _route_steering(homes: Homes, message: AnySteering, origin: int) -> list[int]:
+def _route_steering(homes: Homes, message: AnySteering, origin: int) -> tuple[list[int], int]:
+    """Also marks the message with how far it has come."""
     name = homes.name_of(message.capability, message.call_id, origin)
+    partitions = _targets(homes, message, name, origin)
+    rank = _ON_ITS_WAY if message.relayed else _OTHER
+    if isinstance(message, Signal) and len(partitions) > 1:
+        message.copied = True
+    # Once with its run, it must stay ahead of later ones in a second resize too.
+    message.relayed |= name is not None
+    message.relayed_among = homes.after if message.relayed else None
+    return partitions, rank
+
+
+def _targets(homes: Homes, message: AnySteering, name: str | None, origin: int) -> list[int]:
     if name is not None:
         is_spare_copy = message.relayed and origin != homes.old(name)
         return [] if is_spare_copy else [homes.new(name)]
