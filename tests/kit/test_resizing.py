@@ -123,6 +123,19 @@ def test_runs_of_one_id_each_keep_their_own_journal(killed_after):
     assert desk.replies() == [[key, key, "end"] for key in keys]
 
 
+@pytest.mark.parametrize("killed_after", range(1, 10))
+def test_a_signal_follows_its_own_run_of_a_shared_id_through_two_resizes(killed_after):
+    desk = Desk(two_signals, key=str, partitions=2)
+    other, own = name_at({2: 0, 4: 0, 8: 4}), name_at({2: 1, 4: 1, 8: 5})
+    for key in other, own:
+        desk.start(key, "same", key=key)
+    desk.signal("same", "first", 1, work=False)
+    resize(desk, 4)
+    resize(desk, 8, killed_after)
+    desk.signal("same", "second", 5)
+    assert desk.replies() == [[own, "first", "second"]]
+
+
 @pytest.mark.parametrize("second", [{2: 1, 3: 1}, {2: 1, 3: 2}])
 def test_open_runs_of_one_id_that_would_meet_are_refused(second):
     desk = Desk(two_signals, key=str, partitions=2)

@@ -35,8 +35,7 @@ class Homes:
 
         Of several runs with that id, it means the one that is at `near`, or is going there.
         """
-        key = row_key("run", capability, call_id)
-        names = {n: decode_as(key, v, RunRow).request.home for n, v in self.copies_of(key)}
+        names = self._names_of_runs(capability, call_id)
         if near in names:
             return names[near]
         if names:
@@ -45,6 +44,16 @@ class Homes:
         for _, value in self.copies_of(key):
             return decode_as(key, value, MovedRow).key
         return None if capability in self.keyed else call_id
+
+    def name_for_message(self, capability: str, call_id: str, origin: int) -> str | None:
+        """Messages move after runs, so the run that was at `origin` may have left it."""
+        names = self._names_of_runs(capability, call_id).values()
+        was_there = next((name for name in names if self.old(name) == origin), None)
+        return self.name_of(capability, call_id, origin) if was_there is None else was_there
+
+    def _names_of_runs(self, capability: str, call_id: str) -> dict[int, str]:
+        key = row_key("run", capability, call_id)
+        return {n: decode_as(key, v, RunRow).request.home for n, v in self.copies_of(key)}
 
 
 def parts_of(key: str) -> list[str]:

@@ -81,7 +81,7 @@ def _route(homes: Homes, message: Deferrable, origin: int) -> tuple[list[int], i
 
 def _route_steering(homes: Homes, message: AnySteering, origin: int) -> tuple[list[int], int]:
     """Also marks the message with how far it has come."""
-    name = homes.name_of(message.capability, message.call_id, origin)
+    name = homes.name_for_message(message.capability, message.call_id, origin)
     partitions = _targets(homes, message, name, origin)
     rank = _ON_ITS_WAY if message.relayed else _OTHER
     if isinstance(message, Signal) and len(partitions) > 1:
