@@ -1,4 +1,4 @@
-"""A request that was open in two deaths runs alone, and is not blamed for what runs next."""
+"""Which requests a worker's death is counted against, and that the counts reach a verdict."""
 
 import pytest
 
@@ -30,8 +30,8 @@ def begun_by(host):
     return {}
 
 
-def take_over(service, log, name):
-    host = MemoryHost(service, log, name)
+def take_over(service, log, name, **layout):
+    host = MemoryHost(service, log, name, **layout)
     host.register()
     host.assign([0])
     host.take_effects()
@@ -40,14 +40,27 @@ def take_over(service, log, name):
     return host
 
 
-@pytest.mark.parametrize("ending", ["returns", "times out"])
-def test_a_suspect_is_cleared_for_good_before_other_work_begins(ending):
-    log, service = MemoryLog("test", 1), Service("tools")
+def tools(**options):
+    service = Service("tools")
 
-    @service.agent(work, attempt_timeout=ATTEMPT_SECONDS)
+    @service.agent(work, **options)
     async def handle(ctx, text):
         return text
 
+    return service
+
+
+def finish(host, begun):
+    for execution in begun.values():
+        host.node.on_finished(execution, [Outcome(output="done")])
+    host.node.take_turn(host.now, 100)
+    host.take_effects()
+    host.cut_and_commit()
+
+
+@pytest.mark.parametrize("ending", ["returns", "times out"])
+def test_a_suspect_is_cleared_for_good_before_other_work_begins(ending):
+    log, service = MemoryLog("test", 1), tools(attempt_timeout=ATTEMPT_SECONDS)
     first = take_over(service, log, "first")
     ask(first, "innocent")
     assert list(begun_by(first)) == ["innocent"]
@@ -75,17 +88,103 @@ def test_a_suspect_is_cleared_for_good_before_other_work_begins(ending):
     assert failures == ({None} if ending == "returns" else {"attempt_timeout"})
 
 
-def test_a_request_that_came_after_a_takeover_is_not_blamed_for_the_death_before_it():
-    log, service = MemoryLog("test", 1), Service("tools")
+def after_a_takeover(service, log):
+    host = take_over(service, log, "successor")
+    host.poll_all()
+    ask(host, "late")
+    return host
 
-    @service.agent(work)
-    async def handle(ctx, text):
+
+def while_the_history_is_read(service, log):
+    host = MemoryHost(service, log, "successor")
+    host.begin_reading([0])
+    host.read(("state", 0))
+    host.claim()
+    host.cut_and_commit()
+    host.node.serve(host.now)
+    host.poll_all()
+    ask(host, "late")
+    assert begun_by(host) == {}
+    host.read(("history", 0))
+    return host
+
+
+def during_a_later_rebalance(service, log):
+    host = take_over(service, log, "successor")
+    host.poll_all()
+    host.node.stop_serving()
+    host.core.release(host.now)
+    host.cut_and_commit()
+    ask(host, "late")
+    host.assign([0])
+    host.cut_and_commit()
+    host.node.serve(host.now)
+    return host
+
+
+def behind_a_full_agent(service, log):
+    @service.agent(Capability("other", str, str))  # or the topic would be paused instead
+    async def other(ctx, text):
         return text
 
-    take_over(service, log, "dies with no work")
-    successor = take_over(service, log, "successor")
-    successor.poll_all()
-    ask(successor, "late")
-    starts = [list(begun_by(successor))]
-    starts += [list(begun_by(take_over(service, log, name))) for name in "abc"]
-    assert starts == [["late"], ["late"], ["late"], []]
+    host = take_over(service, log, "successor", agent_queue=1)
+    host.poll_all()
+    ahead = "first", "second", "third"
+    for text in *ahead, "late":
+        ask(host, text)
+    for text in ahead:
+        host.node.on_finished(begun_by(host)[text], [Outcome(output="done")])
+    return host
+
+
+@pytest.mark.parametrize(
+    "comes",
+    [after_a_takeover, while_the_history_is_read, during_a_later_rebalance, behind_a_full_agent],
+)
+def test_a_request_is_not_blamed_for_a_death_before_it_was_written(comes):
+    log, service = MemoryLog("test", 1), tools(concurrency=1)
+    dies = take_over(service, log, "dies with no work open")
+    ask(dies, "old")
+    finish(dies, begun_by(dies))
+
+    successor = comes(service, log)
+    assert list(begun_by(successor)) == ["late"]
+    successor.cut_and_commit()
+    starts = [list(begun_by(take_over(service, log, name))) for name in "abc"]
+    assert starts == [["late"], ["late"], []]
+
+
+@pytest.mark.parametrize("kind", ["agent", "workflow"])
+def test_a_stream_of_deadly_requests_cannot_put_off_the_first_verdict(kind):
+    """A new one comes while each owner's first commit is under way."""
+    log, service, began = MemoryLog("test", 1), tools(), []
+    if kind == "workflow":
+        service = Service("tools")
+
+        @service.workflow(work)
+        async def deadly(ctx, text):
+            began.append(text)
+            return text
+
+    def survives_a_turn(host):
+        began.clear()
+        host.poll_all()
+        host.node.take_turn(host.now, 100)
+        return not (host.take_effects().begin or began)
+
+    def serve_until_killed(host, text):
+        for commits in range(10):
+            if not survives_a_turn(host):
+                return
+            transaction = host.node.cut(host.now)
+            if commits == 0:
+                ask(host, text)
+                if not survives_a_turn(host):
+                    return
+            host.node.on_committed(transaction, host.commit(transaction))
+
+    ask(take_over(service, log, "first"), "0")
+    for number in "12345":
+        serve_until_killed(take_over(service, log, number), number)
+    events = (Event.model_validate_json(record.value) for record in log.read(log.topics.events))
+    assert ("0", "crashed") in {(e.call_id, e.failure.kind) for e in events if e.kind == "ended"}

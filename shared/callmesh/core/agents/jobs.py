@@ -59,7 +59,7 @@ class Jobs:
             traceparent=arrival.traceparent,
             accepted_at=self._world.now,
             order=self._requests.ownership.next_order(),
-            starts=int(self._state.suspects_input),
+            starts=int(self._state.suspects_input and not arrival.is_fresh),
         )
         self._requests.announce(request, eager=True)
         job = self._track(key, row, self._state.put(key, row))
@@ -113,7 +113,8 @@ class Jobs:
         """Its turn in the line has come."""
         dormancy = self._state.read(key, JobRow).dormant
         if dormancy and (job := self._load(key)) and not self._take_stored_outcome(job):
-            job.row.starts = max(job.row.starts, self._state.suspects_input)
+            if self._state.suspects_input and self._requests.ownership.inherited(job.row.order):
+                job.row.starts = max(job.row.starts, 1)
             self._offer(job)
             job.ready_since = job.queued_at = dormancy.ready_at or self._world.now
 

@@ -90,6 +90,7 @@ class Scheduler:
         self._numbers = itertools.count(1)
         self._repeat_suspects: dict[Job, AgentQueue] = {}
         self._alone: Running | None = None
+        self._uncommitted_counts = 0
         self._uncommitted_turns: set[Running] = set()
 
     def is_full(self, capability: str) -> bool:
@@ -256,11 +257,18 @@ class Scheduler:
                 running.counted = True
             if row.starts or row.spending:
                 job.owner.save(job)
-        if running.counted or any(job.row.spending for job in jobs):
+        if running.counted:
+            self._uncommitted_counts += 1
+            self._world.after_commit(self._on_count_committed)
+        # Others wait too, or a stream of deadly requests would lose every count.
+        if self._uncommitted_counts or any(job.row.spending for job in jobs):
             self._world.after_commit(partial(self._begin, running))
         else:
             self._begin(running)
         return running
+
+    def _on_count_committed(self) -> None:
+        self._uncommitted_counts -= 1
 
     def _begin(self, running: Running) -> None:
         running.jobs = running.wanted

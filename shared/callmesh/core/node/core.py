@@ -24,11 +24,11 @@ from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Census
 from callmesh.core.state.table import Table
-from callmesh.core.state.world import FRESH_RECORD, Layout, World
+from callmesh.core.state.world import Layout, World
 from callmesh.core.workflow.guard import install_io_guard
 from callmesh.definitions import WorkflowDefinition
 from callmesh.protocol.messages import Outcome
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.reports import Full, Standing
 from callmesh.service import Service
 
@@ -159,15 +159,18 @@ class Core:
 
     # Inputs.
 
-    def on_record(self, record: Record, now: float, *, is_fresh: bool = False) -> None:
-        """A fresh record was written after the takeover, so it did not kill the last owner."""
-        self._at(now, FRESH_RECORD if is_fresh else record.topic)
+    def on_record(self, record: Record, now: float) -> None:
+        self._at(now, record.topic)
         self._size.steps += 1
         if record.topic in self._readers:
             for workflow in self._readers[record.topic]:
                 take_in(self._world, workflow, record)
         else:
             self._partitions[record.partition or 0].on_record(record)
+
+    def on_read_to_end(self, place: Place, end: int) -> None:
+        if partition := self._partitions.get(place.partition):
+            partition.on_read_to_end(place, end)
 
     def fire_timer(self, now: float) -> bool:
         """Fires the earliest timer. False if none was due, or the batch is full."""

@@ -81,7 +81,6 @@ class Node:
         self._catching_up: set[Place] = set()
         self._catch_up_until = 0.0
         self._fetched: dict[Place, int] = {}
-        self._first_ends: dict[Place, int] = {}  # no earlier owner has seen a record past these
         self._next = Transaction()
         self._is_awaited = self._was_full = False
 
@@ -95,7 +94,8 @@ class Node:
     def on_read_to_end(self, places: Iterable[Place]) -> None:
         for place in places:
             self._catching_up.discard(place)
-            self._first_ends.setdefault(place, self._fetched.get(place, 0))
+            if self.serving and place in self._fetched:
+                self.core.on_read_to_end(place, self._fetched[place])
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
         self._finished.append((execution, outcomes))
@@ -160,7 +160,7 @@ class Node:
         for number in self.table.partitions:
             self.core.adopt(number, now)
         self.core.claim(now)
-        self.positions, self._fetched, self._first_ends = dict(offsets), {}, {}
+        self.positions, self._fetched = dict(offsets), dict(offsets)
         # All of them, so that a topic read from its latest record has a place to come back to.
         self._next.offsets = dict(offsets)
 
@@ -251,8 +251,7 @@ class Node:
         place = record.place
         if record.offset < self.positions[place]:
             raise TopicChanged(f"{record.topic} went back to offset {record.offset}")
-        is_fresh = place in self._first_ends and record.offset >= self._first_ends[place]
-        self.core.on_record(record, now, is_fresh=is_fresh)
+        self.core.on_record(record, now)
         self._next.offsets[place] = self.positions[place] = record.offset + 1
 
     def _is_catching_up(self, now: float) -> bool:

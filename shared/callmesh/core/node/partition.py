@@ -44,7 +44,7 @@ from callmesh.protocol.messages import (
     secret_fields_in,
 )
 from callmesh.protocol.names import partition_of
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.reports import Standing
 from callmesh.protocol.rows import (
     DetachedRow,
@@ -109,6 +109,9 @@ class Partition:
         self.jobs.on_history_read()
         self._upkeep.on_history_read()
         self.deferral.resume()
+
+    def on_read_to_end(self, place: Place, end: int) -> None:
+        self._state.first_ends.setdefault(place, end)
 
     def count_into(self, census: Census) -> None:
         self.runs.count_into(census)
@@ -237,7 +240,7 @@ class Partition:
 
     def _on_request(self, request: Request, record: Record) -> None:
         address = self._address_of(record)
-        arrival = Arrival(request, address, traceparent_of(record))
+        arrival = Arrival(request, address, traceparent_of(record), self._state.is_fresh(record))
         with self._refusing(arrival):
             check_value(request.input, f"the input of {request.capability}")
             home = self._home_of(request)

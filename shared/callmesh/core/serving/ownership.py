@@ -19,7 +19,7 @@ class HistoryNeeded(Exception):
 class Ownership:
     def __init__(self, state: PartitionState) -> None:
         self._state = state
-        self._last_order = self._orders_below = 0
+        self._last_order = self._orders_below = self._inherited_below = 0
 
     def restore(self) -> None:
         row, world = self._state.get("owner", OwnerRow), self._state.world
@@ -33,7 +33,12 @@ class Ownership:
         if row.v > 1 and not world.table.has_history:
             raise HistoryNeeded
         self._state.after_crash = not row.released
-        self.note_order(row.orders_below or 0)
+        self._inherited_below = row.orders_below or 0
+        self.note_order(self._inherited_below)
+
+    def inherited(self, order: int) -> bool:
+        """Whether an earlier owner accepted the work with that number."""
+        return order < self._inherited_below
 
     def note_order(self, order: int) -> None:
         self._last_order = max(self._last_order, order)

@@ -39,6 +39,7 @@ class Arrival:
     request: Request
     address: ReplyAddress | None
     traceparent: str | None
+    is_fresh: bool = False  # written after the takeover, so it did not kill the last owner
 
 
 class RequestLog:

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
-from callmesh.core.state.world import FRESH_RECORD, World
+from callmesh.core.state.world import World
 from callmesh.protocol.base import Versioned
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import Row, UnreadableRow, decode_row, entry_key
 
 R = TypeVar("R", bound=Versioned)
@@ -20,15 +21,19 @@ class PartitionState:
         self.partition = partition
         self.table = world.table.partitions[partition]
         self.after_crash = False
+        self.first_ends: dict[Place, int] = {}  # no earlier owner has seen a record past these
         self._suspect_until: dict[str, float] = {}
 
     @property
     def suspects_input(self) -> bool:
         """Whether what is being handled now may be what killed the last owner."""
-        if not self.after_crash or self.world.cause == FRESH_RECORD:
+        if not self.after_crash:
             return False
         now = self.world.now
         return now < self._suspect_until.setdefault(self.world.cause, now + _SUSPECT_SECONDS)
+
+    def is_fresh(self, record: Record) -> bool:
+        return record.place in self.first_ends and record.offset >= self.first_ends[record.place]
 
     def get(self, key: str, row_type: type[R]) -> R | None:
         value = self.table.get(key)

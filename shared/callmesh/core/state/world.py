@@ -23,8 +23,6 @@ from callmesh.protocol.secrets import SecretFields, joined
 from callmesh.service import Service
 from callmesh.settings import DEFAULT_WINDOW
 
-FRESH_RECORD = "fresh record"  # as the cause of a step: one that no earlier owner has seen
-
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
