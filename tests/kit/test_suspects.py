@@ -8,15 +8,16 @@ from callmesh.protocol.events import Event
 from callmesh.protocol.messages import Outcome
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
+from kit.parts import flow
 
 work = Capability("work", str, str)
 ATTEMPT_SECONDS = 5
 
 
-def ask(host, text):
+def ask(host, text, capability=work):
     log = host.log
-    request = new_request(work, text, text, None, None, log.now)
-    log.append([request_record(log.topics, host.directory.find(work.name), request, None)])
+    request = new_request(capability, text, text, None, None, log.now)
+    log.append([request_record(log.topics, host.directory.find(capability.name), request, None)])
 
 
 def begun_by(host):
@@ -48,6 +49,23 @@ def tools(**options):
         return text
 
     return service
+
+
+def endings(log):
+    events = (Event.model_validate_json(record.value) for record in log.read(log.topics.events))
+    return {e.call_id: e.failure and e.failure.kind for e in events if e.kind == "ended"}
+
+
+def with_a_workflow(service):
+    """Also returns the inputs of the runs that have begun."""
+    began = []
+
+    @service.workflow(flow)
+    async def run(ctx, text):
+        began.append(text)
+        return text
+
+    return service, began
 
 
 def finish(host, begun):
@@ -154,17 +172,10 @@ def test_a_request_is_not_blamed_for_a_death_before_it_was_written(comes):
     assert starts == [["late"], ["late"], []]
 
 
-@pytest.mark.parametrize("kind", ["agent", "workflow"])
-def test_a_stream_of_deadly_requests_cannot_put_off_the_first_verdict(kind):
+@pytest.mark.parametrize("deadly", [work, flow], ids=["agent", "workflow"])
+def test_a_stream_of_deadly_requests_cannot_put_off_the_first_verdict(deadly):
     """A new one comes while each owner's first commit is under way."""
-    log, service, began = MemoryLog("test", 1), tools(), []
-    if kind == "workflow":
-        service = Service("tools")
-
-        @service.workflow(work)
-        async def deadly(ctx, text):
-            began.append(text)
-            return text
+    log, (service, began) = MemoryLog("test", 1), with_a_workflow(tools())
 
     def survives_a_turn(host):
         began.clear()
@@ -178,13 +189,56 @@ def test_a_stream_of_deadly_requests_cannot_put_off_the_first_verdict(kind):
                 return
             transaction = host.node.cut(host.now)
             if commits == 0:
-                ask(host, text)
+                ask(host, text, deadly)
                 if not survives_a_turn(host):
                     return
             host.node.on_committed(transaction, host.commit(transaction))
 
-    ask(take_over(service, log, "first"), "0")
+    ask(take_over(service, log, "first"), "0", deadly)
     for number in "12345":
         serve_until_killed(take_over(service, log, number), number)
-    events = (Event.model_validate_json(record.value) for record in log.read(log.topics.events))
-    assert ("0", "crashed") in {(e.call_id, e.failure.kind) for e in events if e.kind == "ended"}
+    assert endings(log)["0"] == "crashed"
+
+
+def test_a_run_is_not_blamed_for_the_agents_that_kill_its_worker():
+    log, (service, _) = MemoryLog("test", 1), with_a_workflow(tools())
+    first = take_over(service, log, "first")
+    ask(first, "innocent", flow)
+    for number in range(6):
+        ask(first, f"deadly {number}")
+        begun_by(take_over(service, log, f"dies {number}"))
+    assert endings(log)["innocent"] is None
+
+
+def test_a_call_is_not_blamed_for_a_run_that_kills_its_worker():
+    log, (service, began) = MemoryLog("test", 1), with_a_workflow(tools())
+    first = take_over(service, log, "first")
+    ask(first, "innocent")
+    ask(first, "deadly", flow)
+    for name in "abcde":
+        host, running = take_over(service, log, name), []
+        began.clear()
+        for _ in range(10):
+            host.poll_all()
+            host.node.take_turn(host.now, 100)
+            if began:
+                break
+            for begin in running:
+                host.node.on_finished(begin.execution, [Outcome(output="done")])
+            running = host.take_effects().begin
+            host.cut_and_commit()
+    assert endings(log) == {"innocent": None, "deadly": "crashed"}
+
+
+def test_a_suspect_run_is_not_blamed_when_its_worker_lets_go_before_its_turn():
+    log, (service, _) = MemoryLog("test", 1), with_a_workflow(Service("tools"))
+    ask(take_over(service, log, "dies"), "innocent", flow)
+    for name in "abcde":
+        host = take_over(service, log, name)
+        host.poll_all()
+        host.node.take_turn(host.now, 100)
+        host.core.release(host.now)
+        host.take_effects()
+        host.cut_and_commit()
+    begun_by(take_over(service, log, "last"))
+    assert endings(log) == {"innocent": None}

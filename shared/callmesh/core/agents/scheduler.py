@@ -113,6 +113,11 @@ class Scheduler:
     def is_busy(self) -> bool:
         return any(running.wanted for running in self._running.values())
 
+    @property
+    def is_trying_suspects(self) -> bool:
+        """Whether a suspect is about to begin, or a death now would be blamed on one alone."""
+        return bool(self._alone or self._uncommitted_turns or self._uncommitted_counts)
+
     def add(self, job: Job) -> None:
         """Counts the job towards its agent being full, until it is removed."""
         self._assign(job, self._agent_for(job.row.request.capability))

@@ -47,9 +47,8 @@ class Core:
         self._room = Room(world)
         self._lines = Lines(world, lambda name: self._room.is_full(name) or scheduler.is_full(name))
         instances = Instances(layout.max_runs_in_memory)
-        self._shared = WorkerRuns(
-            self._breakers, instances, Quarantine(world), self._room, self._lines
-        )
+        self._quarantine = quarantine = Quarantine(world)
+        self._shared = WorkerRuns(self._breakers, instances, quarantine, self._room, self._lines)
         self._partitions: dict[int, Partition] = {}
         self._requests_topic = layout.topics.of(service.name, "requests")
         self._readers: dict[str, list[WorkflowDefinition]] = {}
@@ -150,6 +149,7 @@ class Core:
         """Commit this last. A partition can then be dropped, or claimed again."""
         self._at(now)
         self._scheduler.absolve()
+        self._quarantine.absolve()
         for partition in self._partitions.values():
             partition.mark(released=True)
 
@@ -240,7 +240,12 @@ class Core:
     def dispatch(self, now: float) -> None:
         """Starts agents. Call it after a whole poll's records, so that batches can form."""
         self._at(now)
-        if self._partitions and not self.draining and not self.is_batch_full:
+        if not self._partitions or self.draining or self.is_batch_full:
+            return
+        # Suspect runs and suspect agents take turns, or one would get the blame for the other.
+        if not self._scheduler.is_trying_suspects:
+            self._quarantine.next_turn()
+        if not self._quarantine.is_trying_suspects:
             self._scheduler.dispatch(len(self._partitions) / self._world.layout.partitions)
 
     def take_effects(self) -> Effects:

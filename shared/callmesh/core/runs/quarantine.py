@@ -26,6 +26,13 @@ class Quarantine:
         self._world = world
         self._repeat_suspects: dict[Run, Callable[[], None]] = {}
         self._in_turn = False
+        self._counted: dict[Run, None] = {}  # in this turn, and not yet let out
+        self._uncommitted_turns = 0
+
+    @property
+    def is_trying_suspects(self) -> bool:
+        """Whether a death now would be blamed on a repeat suspect."""
+        return self._in_turn or self._uncommitted_turns > 0
 
     def admit(self, run: Run, deliver: Callable[[], None]) -> None:
         run.move("be suspected")
@@ -34,15 +41,23 @@ class Quarantine:
             self._world.after_commit(partial(self._let_out, run, deliver))
         else:
             self._repeat_suspects[run] = deliver
-            self._next_turn()
 
-    def _next_turn(self) -> None:
+    def next_turn(self) -> None:
         if not self._in_turn and (turn := self._take_turn()):
-            self._in_turn = True
+            self._in_turn, self._counted = True, dict.fromkeys(turn)
             for run in turn:
                 self._count(run)
                 self._world.after_commit(partial(self._let_out, run, turn[run]))
             self._world.after_commit(self._end_turn)
+
+    def absolve(self) -> None:
+        """The worker is letting go in good order, so a turn that never came killed nobody."""
+        for run in self._counted:
+            if run.open:
+                entry = run.journal[run.journal.delivered]
+                entry.starts -= 1
+                run.journal.write(run.journal.delivered, entry)
+        self._counted.clear()
 
     def _take_turn(self) -> dict[Run, Callable[[], None]]:
         turn: dict[Run, Callable[[], None]] = {}
@@ -66,10 +81,15 @@ class Quarantine:
         run.journal.write(run.journal.delivered, entry)
 
     def _let_out(self, run: Run, deliver: Callable[[], None]) -> None:
+        self._counted.pop(run, None)
         if run.open:
             run.move("be let out")
             deliver()
 
     def _end_turn(self) -> None:
         self._in_turn = False
-        self._next_turn()
+        self._uncommitted_turns += 1
+        self._world.after_commit(self._on_turn_committed)
+
+    def _on_turn_committed(self) -> None:
+        self._uncommitted_turns -= 1
