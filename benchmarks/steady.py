@@ -22,6 +22,7 @@ from callmesh.local.broker import LocalBroker
 
 WINDOW_SECONDS = 60
 SAMPLES = 15
+RATE = 100  # the stores' caches fill in about 50,000 tickets, which must come in the first third
 # From the middle third's mean to the last third's.
 MAX_GROWTH = 1.25
 MAX_BYTES_PER_TICKET = 1000  # a ratio of whole processes would hide a leak of every ended run
@@ -59,7 +60,7 @@ async def load(launcher: Launcher, rate: int, stop: threading.Event) -> int:
     return second * rate
 
 
-async def watch(launcher: Launcher, minutes: float, rate: int) -> list[Sample]:
+async def watch(launcher: Launcher, minutes: float, rate: int) -> tuple[list[Sample], int]:
     cluster, samples, stop, began = launcher.connect(), [], threading.Event(), time.monotonic()
     loading = asyncio.create_task(load(launcher, rate, stop))
     click.echo("minute " + " ".join(Sample._fields))
@@ -70,8 +71,9 @@ async def watch(launcher: Launcher, minutes: float, rate: int) -> list[Sample]:
         cells = (f"{v:{len(n)},.1f}" for n, v in samples[-1]._asdict().items())
         click.echo(f"{minute:6.0f} {' '.join(cells)}")
     stop.set()
-    click.echo(f"{await loading:,} tickets, all right")
-    return samples
+    tickets = await loading
+    click.echo(f"{tickets:,} tickets, all right")
+    return samples, tickets
 
 
 def judge(samples: list[Sample], tickets_per_third: float) -> None:
@@ -92,12 +94,12 @@ def judge(samples: list[Sample], tickets_per_third: float) -> None:
 
 @click.command(help=__doc__)
 @click.option("--minutes", default=30.0, show_default=True, type=click.FloatRange(1))
-@click.option("--rate", default=20, show_default=True, type=click.IntRange(1), help="A second.")
+@click.option("--rate", default=RATE, show_default=True, type=click.IntRange(1), help="A second.")
 def main(minutes: float, rate: int) -> None:
     use_defaults()
     with LocalBroker() as broker, workers(broker.address, duplicate_window=WINDOW_SECONDS) as mesh:
-        samples = uvloop.run(watch(mesh, minutes, rate))
-    judge(samples, tickets_per_third=rate * minutes * 60 / 3)
+        samples, tickets = uvloop.run(watch(mesh, minutes, rate))
+    judge(samples, tickets_per_third=tickets / 3)
 
 
 if __name__ == "__main__":
