@@ -32,11 +32,17 @@ _CHANNELS = {
             "query",
             "call_closed",
             "locate",
+            "lease",
+            "handback",
+            "tick",
         ),
         _BOTH,
     ),
     "registry": Channel(
-        "registry", "Who serves what.", ("capability", "heartbeat", "pause"), _BOTH
+        "registry",
+        "Who serves what.",
+        ("capability", "heartbeat", "pause", "condition", "recall"),
+        _BOTH,
     ),
     "clientReplies": Channel("replies", "Replies to clients.", ("reply", "report"), ("send",)),
     "events": Channel("events", "Progress, keyed by its root call.", ("event",), ("send",)),

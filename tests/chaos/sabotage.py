@@ -10,8 +10,7 @@ from pathlib import Path
 
 from callmesh.core.serving.request_log import RequestLog
 from callmesh.kafka.committer import Committer
-from callmesh.kafka.membership import Evicted
-from callmesh.kafka.worker import Worker
+from callmesh.kafka.membership import Membership
 
 STALL_BEFORE_BEGIN = "stall-before-begin"
 STALL_BEFORE_COMMIT = "stall-before-commit"
@@ -82,7 +81,7 @@ class _SignalsBeforeCommit:
 
 
 def _lay_ambushes(folder: Path) -> None:
-    commit, fail, committing = Committer.commit, Worker._fail, threading.Lock()
+    commit, lost, committing = Committer.commit, Membership._lost, threading.Lock()
 
     def springs(ambush):
         try:
@@ -102,14 +101,13 @@ def _lay_ambushes(folder: Path) -> None:
                 elif springs(DIE_BEFORE_COMMIT):
                     self._producer = _SignalsBeforeCommit(producer, signal.SIGKILL)
             written_up_to = commit(self, batch, *rest)
-        self._producer = getattr(self._producer, "wrapped", self._producer)
+            self._producer = getattr(self._producer, "wrapped", self._producer)
         return written_up_to
 
-    def fail_late(self, error):
+    def lose_late(self, *rest):
         # A woken worker's commit races with the news of its eviction. Here the commit always
         # wins, so that only the fence is left to stop it.
-        if isinstance(error, Evicted):
-            committing.acquire()
-        fail(self, error)
+        with committing:
+            lost(self, *rest)
 
-    Committer.commit, Worker._fail = commit_into_ambush, fail_late
+    Committer.commit, Membership._lost = commit_into_ambush, lose_late

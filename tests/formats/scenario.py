@@ -12,9 +12,20 @@ from callmesh import Capability, Reserve, Retry, Service, TerminalError, Topic, 
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import Handled
-from callmesh.protocol.messages import CallClosed, Cancel, Locate, Query, RetryRun
+from callmesh.protocol.messages import (
+    CallClosed,
+    Cancel,
+    Handback,
+    Lease,
+    LeasedCall,
+    Locate,
+    Outcome,
+    Query,
+    RetryRun,
+    Tick,
+)
 from callmesh.protocol.records import Record
-from callmesh.protocol.registry import Heartbeat, Pause
+from callmesh.protocol.registry import Condition, Heartbeat, Pause, Recall
 from callmesh.protocol.rows import DeferredRow, ForwardRow
 from callmesh.testing import Mesh
 
@@ -164,6 +175,7 @@ async def _add_format_2(mesh):
     located = Locate(capability="story", call_id="located", up_to="deferred/0002/9/1", home="key")
     mesh._control("supervisor", 0, located)
     await mesh.advance()
+    _add_leases(mesh)
     cancel = Cancel(capability="story", call_id="deferred")
     rows = {
         "forward/question": ForwardRow(partition=1, expires_at=mesh._log.now + 3600),
@@ -173,6 +185,23 @@ async def _add_format_2(mesh):
     }
     state = topics.of("supervisor", "state")
     mesh._log.append(Record(state, 0, key.encode(), row.encode()) for key, row in rows.items())
+
+
+def _add_leases(mesh):
+    topics, call = mesh._log.topics, LeasedCall(capability="step", call_id="away", turn=(0, 1, 0))
+    control = topics.of("agents", "control")
+    for message in (
+        Lease(life="worker.0", calls=[call]),
+        Handback(life="worker.0", call=call, outcome=Outcome(output="AWAY")),
+        Tick(id="worker.1/2/3"),
+    ):
+        mesh._log.append([Record(control, 0, b"worker.0", message.encode())])
+    about = {"recovering": "evicted", "suspects": 1, "outlived": ["worker.0"]}
+    for entry in (
+        Recall(service="agents", calls=[call]),
+        Condition(service="agents", worker="worker", at=mesh._log.now, **about),
+    ):
+        mesh._log.append([Record(topics.registry, 0, entry.key.encode(), entry.encode())])
 
 
 def _text(data):

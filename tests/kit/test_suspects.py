@@ -11,7 +11,8 @@ from callmesh.testing.log import MemoryLog
 from kit.parts import flow
 
 work = Capability("work", str, str)
-ATTEMPT_SECONDS = 5
+ATTEMPT_SECONDS = 0.9
+TURN_SECONDS = 0.05
 
 
 def ask(host, text, capability=work):
@@ -20,9 +21,10 @@ def ask(host, text, capability=work):
     log.append([request_record(log.topics, host.directory.find(capability.name), request, None)])
 
 
-def begun_by(host):
+def begun_by(host, seconds=6):
     """Serves until a handler begins, and commits nothing after that."""
-    for _ in range(10):
+    for _ in range(int(seconds / TURN_SECONDS)):
+        host.log.now += TURN_SECONDS
         host.poll_all()
         host.node.take_turn(host.now, 100)
         if begun := host.take_effects().begin:
@@ -93,7 +95,7 @@ def test_a_suspect_is_cleared_for_good_before_other_work_begins(ending):
     fourth = take_over(service, log, "fourth")
     execution = begun_by(fourth)["innocent"]
     ask(fourth, "deadly")
-    assert begun_by(fourth) == {}
+    assert begun_by(fourth, 0.5) == {}
     if ending == "returns":
         fourth.node.on_finished(execution, [Outcome(output="done")])
     else:
@@ -184,7 +186,8 @@ def test_a_stream_of_deadly_requests_cannot_put_off_the_first_verdict(deadly):
         return not (host.take_effects().begin or began)
 
     def serve_until_killed(host, text):
-        for commits in range(10):
+        for commits in range(200):
+            log.now += TURN_SECONDS
             if not survives_a_turn(host):
                 return
             transaction = host.node.cut(host.now)
@@ -195,8 +198,9 @@ def test_a_stream_of_deadly_requests_cannot_put_off_the_first_verdict(deadly):
             host.node.on_committed(transaction, host.commit(transaction))
 
     ask(take_over(service, log, "first"), "0", deadly)
-    for number in "12345":
+    for number in map(str, range(1, 20 if deadly is work else 6)):
         serve_until_killed(take_over(service, log, number), number)
+        log.now += 6  # until the group misses it
     assert endings(log)["0"] == "crashed"
 
 
@@ -218,7 +222,8 @@ def test_a_call_is_not_blamed_for_a_run_that_kills_its_worker():
     for name in "abcde":
         host, running = take_over(service, log, name), []
         began.clear()
-        for _ in range(10):
+        for _ in range(200):
+            log.now += TURN_SECONDS
             host.poll_all()
             host.node.take_turn(host.now, 100)
             if began:

@@ -2,7 +2,7 @@
 
 import threading
 
-from callmesh.kafka import host
+from callmesh.kafka import writer
 from callmesh.kafka.committer import Committer
 from on_kafka.services import FOLDER, supervisor
 
@@ -19,4 +19,4 @@ def _produce_and_hang_once(committer, record, *arguments):
 
 
 Committer._produce = _produce_and_hang_once
-host.MAX_COMMIT_SECONDS = 5
+writer.MAX_COMMIT_SECONDS = 5

@@ -3,9 +3,11 @@
 import socket
 import struct
 import threading
+import time
 from contextlib import suppress
 
 TXN_OFFSET_COMMIT, END_TXN = 28, 26
+_PACKET_BYTES = 32_000
 
 
 def _frames(connection):
@@ -19,11 +21,16 @@ def _advertised(host, port):
 
 
 class Proxy:
-    """Set `hold` to a request's API key. The next such request is kept, and its client cut off."""
+    """Set `hold` to a request's API key. The next such request is kept, and its client cut off.
+
+    With `bytes_per_second`, all connections share that rate, in each direction.
+    """
 
     def __init__(self, broker):
         host, port = broker.split(":")
         self.hold = None
+        self.bytes_per_second = None
+        self._free_at, self._link = {"up": 0.0, "down": 0.0}, threading.Lock()
         self.is_down = False
         self.turned_away = 0
         self._held = None
@@ -67,15 +74,27 @@ class Proxy:
                 if int.from_bytes(frame[4:6], "big") == self.hold:
                     self._held, self.hold = frame, None
                     break
-                upstream.sendall(frame)
+                self._send(upstream, frame, "up")
         _hang_up(client, upstream)
 
     def _pass_responses(self, upstream, client):
         real, own = _advertised(*self._broker), _advertised(*self._own)
         with suppress(OSError):
             for frame in _frames(upstream):
-                client.sendall(frame.replace(real, own))
+                self._send(client, frame.replace(real, own), "down")
         _hang_up(client, upstream)
+
+    def _send(self, connection, frame, direction):
+        if not (rate := self.bytes_per_second):
+            connection.sendall(frame)
+            return
+        for at in range(0, len(frame), _PACKET_BYTES):
+            packet = frame[at : at + _PACKET_BYTES]
+            with self._link:
+                start = max(self._free_at[direction], time.monotonic())
+                arrival = self._free_at[direction] = start + len(packet) / rate
+            time.sleep(max(arrival - time.monotonic(), 0))
+            connection.sendall(packet)
 
 
 def _hang_up(*connections):

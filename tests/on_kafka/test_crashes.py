@@ -2,12 +2,23 @@
 
 import os
 import signal
+from contextlib import closing
 
+import httpx
+from click.testing import CliRunner
+
+from callmesh.cli import main
+from callmesh.local.processes import free_port
+from on_kafka.proxy import Proxy
 from on_kafka.rig import until
 
 
 def texts(rig):
     return [effect["text"] for effect in rig.effects()]
+
+
+def doctor(rig):
+    return CliRunner().invoke(main, ["doctor"], env=rig.env).output
 
 
 def test_a_supervisor_killed_between_a_request_and_its_reply(rig):
@@ -58,21 +69,22 @@ def test_a_stalled_owner_is_fenced_even_when_only_a_timer_fired(rig):
     rig.results(1)
 
     os.kill(stalled.pid, signal.SIGCONT)
-    rig.wait_for_log(stalled, "starting afresh")
+    rig.wait_for_log(stalled, "recovering: ")
     rig.wait_for_log(stalled, "serving partitions", times=2)
     assert rig.results(1)["T-1"]["output"] == ["SLEPT"]
 
 
-def test_a_worker_whose_commit_never_returns_starts_afresh(rig):
+def test_a_worker_whose_commit_never_returns_fences_it_and_goes_on(rig):
     supervisor = rig.spawn("worker", "on_kafka.hanging:supervisor")
     rig.start("agents")
     rig.wait_for_log(supervisor, "serving partitions")
     rig.submit("T-1", "first")
     until((rig.folder / "hung").exists)
 
-    rig.wait_for_log(supervisor, "starting afresh: a commit did not end within 5 s")
+    rig.wait_for_log(supervisor, "recovering: a commit did not end within 5 s")
     assert rig.results(1)["T-1"]["output"] == ["FIRST"]
     assert texts(rig) == ["first"]
+    assert "afresh" not in supervisor.log_tail(1000)
 
 
 def test_a_request_that_kills_its_worker_is_dead_lettered_and_its_neighbours_finish(rig):
@@ -80,12 +92,14 @@ def test_a_request_that_kills_its_worker_is_dead_lettered_and_its_neighbours_fin
     for number in range(8):
         rig.submit(f"T-{number}", "die" if number == 3 else f"nap {number}")
     rig.wait_for("agents.requests", 8)
-    deaths, worker = 0, rig.worker("agents")
+    deaths, worker, is_said = 0, rig.worker("agents"), False
     while len(rig.read("results")) < 8:
         if worker.wait(0.5) is not None:
             deaths, worker = deaths + 1, rig.worker("agents")
             assert deaths <= 3
+        is_said = is_said or (deaths == 3 and "isolating" in doctor(rig))
 
+    assert is_said
     results = rig.results(8)
     assert results.pop("T-3")["error"]["kind"] == "crashed"
     assert {result["status"] for result in results.values()} == {"completed"}
@@ -128,6 +142,43 @@ def test_sigterm_lets_running_handlers_finish_and_starts_no_more(rig):
     rig.start("agents")
     rig.results(2)
     assert sorted(texts(rig)) == ["late", "next", "wait gate"]
+
+
+def test_a_handler_goes_on_through_a_deploy_and_can_still_be_cancelled(rig):
+    _, old = rig.start("supervisor", "agents")
+    for number in range(4):
+        rig.submit(f"T-{number}", f"wait gate-{number}")
+    until(lambda: len(rig.effects()) == 4)
+    new = rig.start("agents")
+    old.terminate()
+    rig.wait_for_log(new, "serving partitions [0, 1]")
+    rig.submit("T-4", "quick")
+    rig.results(1)
+
+    rig.cli("runs", "cancel", "T-0")
+    for number in 1, 2, 3:
+        rig.open_gate(f"gate-{number}")
+    assert old.wait(20) == 0  # short of its grace period, so the first handler was stopped
+    statuses = [result["status"] for _, result in sorted(rig.results(5).items())]
+    assert statuses == ["cancelled", *["completed"] * 4]
+    assert [effect["pid"] for effect in rig.effects()] == [*[old.pid] * 4, new.pid]
+
+
+def test_a_worker_that_is_cut_off_says_so_and_keeps_its_handlers(rig):
+    rig.start("supervisor")
+    with closing(Proxy(rig.brokers)) as proxy:
+        port = free_port()
+        agent = rig.start("agents", flags=[f"--brokers={proxy.address}", f"--metrics-port={port}"])
+        rig.submit("T-1", "wait gate")
+        until(rig.effects)
+        proxy.go_down()
+        ready = until(lambda: (r := httpx.get(f"http://127.0.0.1:{port}/readyz")).is_error and r)
+        assert ready.text.startswith("recovering\nrecovering: ")
+        rig.open_gate("gate")
+        proxy.is_down = False
+        assert rig.results(1)["T-1"]["output"] == ["WAIT GATE"]
+    assert texts(rig) == ["wait gate"]
+    assert "afresh" not in agent.log_tail(1000)
 
 
 def test_a_handler_that_outlasts_the_grace_period_is_handed_over(rig):

@@ -11,7 +11,8 @@ from simulation.services import input_of
 _WEIGHTS = {"crash": 3, "lose_commit": 3, "doubt_commit": 3, "stall": 2, "stall_in_commit": 3}
 _WEIGHTS |= {"rebalance": 3, "add_worker": 1, "roll_worker": 2, "lag": 4, "compact": 2}
 _WEIGHTS |= {"outage": 1.5, "turn_clock_back": 0.5, "long_absence": 1.5, "foreign_disk": 1}
-_WEIGHTS |= {"resize": 2}
+_WEIGHTS |= {"resize": 2, "evict": 2, "hang_commit": 3, "fail_commit": 2, "pause_broker": 2}
+_WEIGHTS |= {"die_draining": 1, "lose_announcements": 1}
 
 
 class Faults:
@@ -66,10 +67,38 @@ class Faults:
         seconds = self._rng.uniform(0, 4 * SESSION_SECONDS)
         self._clock.note(worker.name, f"stalls for {seconds:.1f} s")
         worker.stalled_until = max(worker.stalled_until, self._log.now + seconds)
+        worker.go_unheard(seconds)
         if seconds > SESSION_SECONDS:
-            self._clock.after(SESSION_SECONDS, worker.group.remove, worker)
-            # A zombie: it goes on for a moment, unless the fence tells it sooner.
-            worker.later(seconds + 1, worker.die, "it learned of its eviction")
+            self._clock.after(SESSION_SECONDS, worker.group.evict, worker)
+
+    def _evict(self, worker):
+        worker.group.evict(worker)
+
+    def _hang_commit(self, worker):
+        def give_up_on_it():
+            worker.recover("its commit hangs")
+            return self._rng.choice([0, self._rng.uniform(0, 3)])  # until it reaches Kafka
+
+        worker.before_commit = give_up_on_it
+
+    def _fail_commit(self, worker):
+        worker.after_commit = lambda: worker.recover("it did not hear that it had committed")
+
+    def _pause_broker(self, worker):
+        """For one service. Its workers lose their sessions, and their handlers go on."""
+        group, seconds = worker.group, self._rng.uniform(1, 30)
+        for each in group.processes:
+            each.cut_off_until = max(each.cut_off_until, self._log.now + seconds)
+        group.paused_until = max(group.paused_until, self._log.now + seconds)
+        for member in group.alive:
+            member.later(0, member.lose_touch)
+
+    def _die_draining(self, worker):
+        self._roll_worker(worker)
+        self._clock.after(self._rng.uniform(0, 5), worker.die, "killed within its grace period")
+
+    def _lose_announcements(self, worker):
+        worker.go_unheard(self._rng.uniform(0, 10))
 
     def _stall_in_commit(self, worker):
         worker.before_commit = lambda: self._stall(worker)
@@ -121,7 +150,9 @@ class Faults:
             worker.group.start_worker(Machine(worker.machine.clock_skew, store))
 
     def _turn_clock_back(self, worker):
-        worker.host.clock_skew -= self._rng.uniform(0, 5)
+        seconds = self._rng.uniform(0, 5)
+        worker.host.clock_skew -= seconds
+        worker.go_unheard(seconds)
 
     def _resize(self, worker):
         """Part of it, then some more traffic, and then all of it again."""
@@ -142,8 +173,11 @@ class Faults:
         group = worker.group
         if not group.down:
             group.down = True
-            for member in group.alive:
-                member.die("its whole service went down")
+            for each in list(group.processes):
+                if each.state == "draining":  # it outlasts the rest, and maybe a resize
+                    each.go_unheard(20)
+                else:
+                    each.die("its whole service went down")
             self._simulation.on_outage_changed()
             self._clock.after(self._rng.uniform(SESSION_SECONDS, 20), self._end_outage, group)
 

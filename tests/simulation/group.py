@@ -12,9 +12,11 @@ class Group:
     def __init__(self, simulation, service):
         self.service = service
         self.members = []
+        self.processes = []  # also those that are evicted, or draining
         self.generation = 0
         self.rebalancing = False
         self.down = False  # nothing restarts, and callers hear no heartbeat
+        self.paused_until = 0.0
         self.has_history = simulation.rng.random() < 0.8  # or it is upgraded along the way
         self.idle_machines = []
         self._simulation = simulation
@@ -34,13 +36,23 @@ class Group:
         return worker in self.members and generation == self.generation
 
     def start_worker(self, machine=None):
-        if self.down:
+        if self.down or self._simulation.log.now < self.paused_until:
             self._clock.after(SESSION_SECONDS, self.start_worker, machine)
             return
         name = f"{self.service.name}-{next(self._numbers)}"
         self._clock.note(name, "starts")
-        self.members.append(Worker(self._simulation, self, name, machine or self._find_machine()))
+        worker = Worker(self._simulation, self, name, machine or self._find_machine())
+        self.processes.append(worker)
+        self.join(worker)
+
+    def join(self, worker):
+        self.members.append(worker)
         self.rebalance()
+
+    def evict(self, worker):
+        """It goes on for a moment, unless the fence tells it sooner."""
+        self.remove(worker)
+        worker.later(self._simulation.rng.uniform(0, 1), worker.learn_of_eviction)
 
     def _find_machine(self):
         simulation, rng = self._simulation, self._simulation.rng

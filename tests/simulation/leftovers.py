@@ -17,6 +17,8 @@ def check_idle(worker):
         "waiters on keys": sum(len(p.runs._residency.waiting._awaited) for p in partitions),
         "instances": len(core._shared.instances._live) + core._shared.instances._bytes,
         "jobs": sum(abs(agent.open_jobs) + abs(agent.open_bytes) for agent in agents),
+        "errands": len(core._away._errands),
+        "suspects": len(core._scheduler.suspects) + len(core._scheduler.suspects._turns),
         "slots": sum(abs(agent.slots_used) for agent in agents),
         "calls behind breakers": sum(len(b._waiting) for b in core._breakers._breakers.values()),
         "full capabilities": core.full_capabilities,

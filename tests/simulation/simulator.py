@@ -18,6 +18,7 @@ from simulation.faults import Faults
 from simulation.group import Group
 from simulation.leftovers import check_empty, check_idle, check_store
 from simulation.people import People
+from simulation.repeats import Repeats
 from simulation.services import services
 
 _NAMESPACE = "sim"
@@ -56,6 +57,8 @@ class Simulation:
         if seed % 3 == 2:  # so small that the work of one input is spread over several commits
             self.layout["max_batch_bytes"] = 2000
         self.groups = [Group(self, service) for service in services(rng.choice([1, 2, 1000]))]
+        self.heavy_steps = rng.choice([0, 0, 0.1, 0.5])
+        self.repeats = Repeats()
         self.silent = set()
         self.may_blame_the_innocent = False
         self.directory = Directory()
@@ -124,12 +127,16 @@ class Simulation:
             self.clock.note("  copy" if is_copy else "", record)
             if record.topic.endswith((".state", ".history")):
                 self._count_row(record)
+                if record.key.startswith(b"job/") and b'"outcome"' in (record.value or b""):
+                    self.repeats.on_ended(record.key.decode())
                 self._look_for_question(record)
                 continue
             if record.topic == self.log.topics.registry:
                 self.directory.apply(record)
             if not is_copy:
                 self._auditor.read(record)
+                for kind in "lease", "handback", "recall":
+                    self.seen[f"{kind}s"] += f'"type":"{kind}"'.encode() in (record.value or b"")
                 self.seen["runs located"] += bool(_LOCATED.search(record.value or b""))
                 if record.topic.endswith((".requests", ".replies", ".control")):
                     self._faults.maybe_copy(record)
@@ -152,7 +159,7 @@ class Simulation:
         for_all = record.topic == self.log.topics.registry
         source = record.topic, record.partition
         for group in self.groups:
-            for worker in group.members:
+            for worker in group.processes:
                 if for_all or source in worker.host.fetched:
                     worker.wake()
 

@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 
 from callmesh import Retry
+from callmesh.core.agents.away import Away
+from callmesh.core.agents.leases import Leases
 from callmesh.core.node.node import Node
 from callmesh.core.node.partition import Partition
 from callmesh.core.serving.request_log import RequestLog
@@ -90,7 +92,8 @@ def test_every_promise_holds_and_every_fault_is_met():
     seen = sum((Simulation(seed).run().seen for seed in SEEDS), Counter())
     faults = "crash", "lose_commit", "doubt_commit", "rebalance", "compact", "fenced commits"
     faults += "full batches", "disks lost", "disks restored from a backup", "foreign_disk"
-    faults += "long_absence", "upgrades", "writes of resizes"
+    faults += "long_absence", "upgrades", "writes of resizes", "die_draining", "pause_broker"
+    faults += "recoveries", "abandoned commits that landed", "leases", "handbacks", "recalls"
     others = "copies", "poisonings", "redrive", "retry", "cancel", "answers", "paused runs"
     others += "deferred messages", *(f'rows with "line":"{n}"' for n in ("woken", "new", "job"))
     assert all(seen[what] >= 10 for what in (*faults, *others)), seen
@@ -177,6 +180,18 @@ def commit_without_an_offset(monkeypatch):
     monkeypatch.setattr(Node, "_add_fence", lambda *_: None)
 
 
+def recover_without_fencing(monkeypatch):
+    monkeypatch.setattr(Worker, "_fenced", property(lambda _: 0, lambda *_: None), raising=False)
+
+
+def ignore_leases(monkeypatch):
+    monkeypatch.setattr(Leases, "covers", lambda *_: False)
+
+
+def forget_uncommitted_outcomes(monkeypatch):
+    monkeypatch.setattr(Away, "note_applied", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     "sabotage",
     [
@@ -186,6 +201,9 @@ def commit_without_an_offset(monkeypatch):
         believe_any_store,
         guess_without_the_history,
         commit_without_an_offset,
+        recover_without_fencing,
+        ignore_leases,
+        forget_uncommitted_outcomes,
     ],
 )
 def test_a_broken_safeguard_is_caught(sabotage, monkeypatch):

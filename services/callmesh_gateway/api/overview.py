@@ -38,6 +38,7 @@ class Counts(BaseModel):
     dead_letters: int
     is_current: bool = Field(description="False while the index is behind Kafka")
     indexing: Indexing | None = Field(description="Null once older records are indexed too")
+    workers: list[str] = Field(description="Those that are recovering, or isolating suspects")
 
 
 class Overview(BaseModel):
@@ -51,6 +52,7 @@ class Overview(BaseModel):
 @router.get("/counts")
 async def show_counts(mesh: Mesh) -> Counts:
     """What is open now."""
+    conditions = mesh.registry.directory.conditions(time.time())
 
     def read(db: Connection) -> Counts:
         indexing = Indexing.of(mesh)  # first, so that null means that the counts are complete
@@ -68,6 +70,7 @@ async def show_counts(mesh: Mesh) -> Counts:
             dead_letters=letters,
             is_current=mesh.feed.is_current,
             indexing=indexing,
+            workers=[f"A worker of {c.service} is {note}" for c in conditions for note in c.notes],
         )
 
     return await mesh.read(read)

@@ -49,7 +49,7 @@ function drawMenu(current, latest = counts) {
   const { name, role, namespace } = session.me;
   const indexed = counts.indexing && Math.floor(counts.indexing.done * 100);
   const themes = [["", "System theme"], ["light", "Light"], ["dark", "Dark"]];
-  redraw(nav, [current, counts.questions, counts.dead_letters, counts.is_current, indexed, name], () => [
+  redraw(nav, [current, counts.questions, counts.dead_letters, counts.is_current, indexed, counts.workers, name], () => [
     h("div.brand", h("img", { src: "static/icon.svg", alt: "", width: 30 }), h("div", "callmesh", h("span.soft.small.clip", namespace))),
     [...PAGES].map(([key, { title, counted }]) =>
       h("a", { href: `#/${key}`, "aria-current": key === current && "page" }, title, counts[counted] > 0 && h("span.badge.wait", count(counts[counted]))),
@@ -58,6 +58,7 @@ function drawMenu(current, latest = counts) {
       "footer",
       counts.is_current === false && h("p.problem.small", { role: "status" }, "Catching up with Kafka. What you see may be out of date."),
       counts.indexing && h("p.notice.small", { role: "status" }, `Still indexing older records: ${indexed}% done. Older runs may be missing from lists and counts.`),
+      counts.workers?.map((text) => h("p.notice.small", { role: "status" }, text)),
       select("Theme", themes, localStorage.getItem("theme") ?? "", setTheme),
       sessionStorage.getItem("token") && h("button", { onclick: signOut }, `Sign out ${name}${role === "read" ? " (read-only)" : ""}`),
     ),

@@ -8,13 +8,11 @@ from faust.app.base import BootStrategy
 from callmesh.core.state.directory import HEARTBEAT_SECONDS
 from callmesh.core.state.store import Store
 from callmesh.kafka.connection import Connection
-from callmesh.kafka.host import Fail, Host
+from callmesh.kafka.host import TICK_SECONDS, Fail, Host
 from callmesh.kafka.tables import Tables
 from callmesh.kafka.transport import HostedApp, Poll
 from callmesh.monitoring.monitor import Monitor
 from callmesh.runtime.resources import Resources
-
-TICK_SECONDS = 0.05
 
 
 class _Boot(BootStrategy):

@@ -1,6 +1,7 @@
 """What `callmesh doctor` looks at. It changes nothing."""
 
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -184,11 +185,23 @@ def _capabilities(mesh: Inspector, services: Sequence[Service]) -> Iterator[Find
         Finding("capabilities", "warning", f"{name} is paused", f"callmesh agents resume {name}")
         for name in sorted(directory.paused)
     ]
+    findings += _workers_in_trouble(directory)
     findings += _offered_twice(directory, services)
     if not offered:
         detail = f"no service has registered in namespace {namespace}"
         findings.append(Finding("capabilities", "warning", detail, "start a worker, or check -n"))
     yield from findings or [Finding("capabilities", "ok", f"{len(directory.serving())} are served")]
+
+
+def _workers_in_trouble(directory: Directory) -> Iterator[Finding]:
+    for condition in directory.conditions(time.time()):
+        mend = (
+            "if it lasts, check the brokers and the worker's link to them"
+            if condition.recovering
+            else "find why it died; a request that is to blame will be in `callmesh dlq list`"
+        )
+        detail = f"a worker of {condition.service} is {', and '.join(condition.notes)}"
+        yield Finding("capabilities", "warning", detail, mend)
 
 
 def _offered_twice(directory: Directory, services: Sequence[Service]) -> Iterator[Finding]:

@@ -81,19 +81,22 @@ class Clients:
         ours["enable.idempotence"] = idempotent
         return self._build(Producer, _PRODUCER | ours)
 
+    def new_transactional_id(self) -> str:
+        return f"{self.prefix}.{uuid.uuid4().hex}"
+
     def transactional_producer(self, **forced: Any) -> Producer:
         return self._build(
             Producer,
             _PRODUCER
             | {
-                "transactional.id": f"{self.prefix}.{uuid.uuid4().hex}",
+                "transactional.id": self.new_transactional_id(),
                 # A dead worker's open transaction holds up its successor, so it should time out
                 # as soon as the worker's place in the group does.
                 "transaction.timeout.ms": _SILENCE_MS,
                 "linger.ms": 5,  # a commit cuts this short
                 # After losing all its connections, librdkafka would replace its brokers, yet go on
                 # waiting for the old one as the group's coordinator, and the next commit would
-                # hang. If the brokers have really moved, the worker starts afresh and finds them.
+                # hang. If the brokers have really moved, the next producer finds them.
                 "metadata.recovery.strategy": "none",
             },
             **forced,

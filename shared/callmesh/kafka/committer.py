@@ -10,7 +10,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from callmesh.core.node.node import Transaction
 from callmesh.core.state.table import Changes, Part
-from callmesh.errors import SetupError
+from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import Clients, begin_transactions, produce
 from callmesh.kafka.destinations import Destinations
 from callmesh.kafka.outbox import Outbox
@@ -34,17 +34,20 @@ class Committer:
         topic_ids: TopicIds,
         destinations: Destinations,
         outbox: Outbox,
+        transactional_id: str,
     ) -> None:
+        self.is_abandoned = False  # set from another thread: see `writer.py`
         self._topic = partial(clients.settings.topics.of, service)
         self._topic_ids = topic_ids
         self._destinations = destinations
         self._outbox = outbox
         self._clients = clients
-        self._new_producer()
+        self._timeout = clients.transaction_seconds
+        self._new_producer(transactional_id)
         self._written_up_to: dict[Part, int] = {}
 
     def commit(
-        self, batch: Transaction, eager_replies: Receipt, generation: Any
+        self, batch: Transaction, eager_replies: Receipt, timeout: float, generation: Any
     ) -> dict[Part, int]:
         """Returns the offsets just past its rows, where Kafka has given them.
 
@@ -52,6 +55,9 @@ class Committer:
         """
         if not batch.offsets:
             raise ValueError("without an offset, librdkafka would skip the fence")
+        if not timeout <= self._timeout < 2 * timeout:
+            self._timeout = timeout
+            self._new_producer()
         # 1. A row may say that a request is answered only once its reply is safe.
         eager_replies.wait()
         records, substitutes = self._outbox.sort(batch.records)
@@ -89,7 +95,7 @@ class Committer:
                 offsets = {p: offset for p, offset in offsets.items() if p.topic not in deleted}
                 if offsets and self._send_offsets(offsets, batch.floors, generation):
                     # 4. All of it, or none.
-                    self._producer.commit_transaction(_STEP_SECONDS)
+                    self._producer.commit_transaction(self._step_seconds)
                     return True
             except Exception as error:
                 self._abort()
@@ -129,7 +135,7 @@ class Committer:
             for place, offset in offsets.items()
         ]
         try:
-            self._producer.send_offsets_to_transaction(labelled, generation, _STEP_SECONDS)
+            self._producer.send_offsets_to_transaction(labelled, generation, self._step_seconds)
         except KafkaException:
             if self._topic_ids.deleted_among(offsets):
                 return False
@@ -140,16 +146,27 @@ class Committer:
         with suppress(KafkaException):  # so that readers need not wait for its timeout
             self._producer.abort_transaction(_ABORT_SECONDS)
 
-    def _new_producer(self) -> None:
-        """Each has a transactional id of its own, which no earlier request names."""
+    @property
+    def _step_seconds(self) -> float:
+        return max(_STEP_SECONDS, self._timeout)
+
+    def _new_producer(self, transactional_id: str | None = None) -> None:
+        """By default with a transactional id of its own, which no earlier request names."""
+        self.transactional_id = transactional_id or self._clients.new_transactional_id()
         self._stragglers = Stragglers(self._clients.settings.properties)
-        self._producer = begin_transactions(
-            self._clients, _STEP_SECONDS * 2, **self._stragglers.properties
-        )
+        forced = self._stragglers.properties | {
+            "transactional.id": self.transactional_id,
+            "transaction.timeout.ms": round(self._timeout * 1000),
+        }
+        self._producer = begin_transactions(self._clients, _STEP_SECONDS * 2, **forced)
+        if self.is_abandoned:  # the fence may have gone to the id before this one
+            raise BrokerUnreachable("the commit was abandoned")
 
     def serve_log(self) -> None:
-        """Call between commits, or the log of an idle producer would pile up."""
         self._producer.poll(0)
+
+    def close(self) -> None:
+        del self._producer
 
     def _denial(self, error: KafkaError, records: list[Record]) -> SetupError:
         """Kafka does not say which topic it was."""
@@ -157,7 +174,7 @@ class Committer:
         return denied(f"Write topic {topic}" if topic else f"commit ({error.str()})")
 
     def _produce(self, record: Record, on_delivery: Any = None) -> None:
-        deadline = time.monotonic() + _STEP_SECONDS
+        deadline = time.monotonic() + self._step_seconds
         while True:
             try:
                 return produce(self._producer, record, on_delivery)

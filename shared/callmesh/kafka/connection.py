@@ -97,13 +97,15 @@ class Connection:
         self.event_sender = Sender(self.clients, _EVENT_LINGER_MS)
         # Someone may be reading along, and the last words should come before the call's end.
         self.stream_sender = Sender(self.clients)
-        self.destinations = Destinations(cluster, found)
+        self.destinations = Destinations(cluster, found, self.inputs)
         self.outbox = Outbox(
             service.name, self.layout, self.destinations, self.sender, partial(Sender, self.clients)
         )
-        self.committer = Committer(
-            self.clients, service.name, self.topic_ids, self.destinations, self.outbox
-        )
+        self.committer = self.new_committer(self.clients.new_transactional_id())
+
+    def new_committer(self, transactional_id: str) -> Committer:
+        parts = self.topic_ids, self.destinations, self.outbox
+        return Committer(self.clients, self.service.name, *parts, transactional_id)
 
     def topic(self, lane: Lane) -> str:
         return self.settings.topics.of(self.service.name, lane)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, TopicInfo
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Record, TopicChanged
 
 _MAX_REMEMBERED = 10_000
 # A topic that was just made may take a moment to reach the broker that we ask.
@@ -17,7 +17,10 @@ _LOOK_SECONDS = 0.2
 class Destinations:
     """`own` are the topics that the worker makes, or demands, whenever it starts."""
 
-    def __init__(self, cluster: Cluster, own: Mapping[str, TopicInfo]) -> None:
+    def __init__(
+        self, cluster: Cluster, own: Mapping[str, TopicInfo], inputs: Iterable[str]
+    ) -> None:
+        self._inputs = set(inputs)
         self._cluster = cluster
         self._own = {name: info.partitions for name, info in own.items()}
         self._others: dict[str, int] = {}
@@ -48,6 +51,15 @@ class Destinations:
         with suppress(SetupError):  # a commit will name the right that was taken away
             found = self._cluster.describe(known)
             self._others.update({n: found[n].partitions if n in found else 0 for n in known})
+
+    def check_own(self) -> None:
+        """A commit may have failed for want of one of these, which a fresh start would make."""
+        wanted = self._own.keys() - self._inputs
+        for _ in range(_SECOND_LOOKS):
+            if not (gone := wanted - self._cluster.describe(wanted).keys()):
+                return
+            time.sleep(_LOOK_SECONDS)
+        raise TopicChanged(f"{min(gone)} was deleted, with whatever it held")
 
     def forbidden(self, topics: Iterable[str]) -> str | None:
         rights = self._cluster.rights(topics).items()

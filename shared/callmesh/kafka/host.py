@@ -19,8 +19,10 @@ from callmesh.disk.rocks import DiskFull
 from callmesh.errors import BrokerUnreachable
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.membership import Assignment
+from callmesh.kafka.recovery import Recoveries, cause_of
 from callmesh.kafka.restore import Survey, read_changelogs
 from callmesh.kafka.sender import Receipt
+from callmesh.kafka.writer import Abandoned, Writer
 from callmesh.monitoring.monitor import Monitor
 from callmesh.protocol.events import Event
 from callmesh.protocol.letters import DeadLetter
@@ -32,8 +34,8 @@ from callmesh.runtime.resources import Resources
 
 log = logging.getLogger("callmesh.worker")
 
-# Past each of the committer's own timeouts, because their errors say more.
-MAX_COMMIT_SECONDS = 45
+TICK_SECONDS = 0.05
+_LEAST_ALARM_SECONDS = 0.002
 # Steps between turns of the event loop.
 _SLICE = 256
 # So little history is read before serving, which spares the first messages their deferral.
@@ -56,8 +58,15 @@ class Host:
         self.monitor = monitor
         self.connection = connection
         self.fail = fail
+        self.on_recovery: Callable[[], None] = lambda: None
         table = Table(store, has_history=connection.has_history)
-        self.node = Node(connection.service, connection.layout, table, connection.directory)
+        self.node = Node(
+            connection.service,
+            connection.layout,
+            table,
+            connection.directory,
+            stopwatch=time.thread_time,
+        )
         self.core = self.node.core
         self.handlers = Handlers(
             connection.service,
@@ -76,7 +85,11 @@ class Host:
         self._eager_replies = Receipt()  # those sent since the last cut
         self._dirty, self._urgent = asyncio.Event(), asyncio.Event()
         self._committing = asyncio.Lock()
-        self._commit_thread = ThreadPoolExecutor(1, "commit")
+        self._writer = Writer(connection)
+        self._recoveries = Recoveries()
+        self._fencing: asyncio.Task[None] | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self.node.batch_size.max_bytes = self._writer.link.batch_bytes
         monitor.watch(self._census)
         connection.outbox.on_letter = self._on_letter
 
@@ -116,10 +129,8 @@ class Host:
         thread, connection = ThreadPoolExecutor(1, "tend"), self.connection
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
+            self._writer.serve_log()
             try:
-                await self._loop.run_in_executor(
-                    self._commit_thread, connection.committer.serve_log
-                )
                 await self._loop.run_in_executor(thread, connection.destinations.refresh)
             except BrokerUnreachable:
                 continue
@@ -181,7 +192,8 @@ class Host:
         try:
             count = await self._read(starts, found)
         except Exception as error:
-            self.fail(error)
+            self.recover(error)
+            return
         self.wake()
         if starts:
             seconds = time.monotonic() - began
@@ -194,19 +206,61 @@ class Host:
 
     async def let_go(self) -> None:
         """Commits what is done."""
-        self.node.stop_serving()
-        if self._reading_history is not None:
-            self._reading_history.cancel()
-        self._unchecked = RecordQueue()
-        self._show_state()
+        self._stop_serving()
         if self._assignment is not None:
             self.core.release(time.time())
             await self._commit()
             self._assignment = None
 
+    def _stop_serving(self) -> None:
+        self.node.stop_serving()
+        if self._reading_history is not None:
+            self._reading_history.cancel()
+        self._unchecked = RecordQueue()
+        self._show_state()
+
+    def recover(self, error: Exception) -> None:
+        """Goes back to what Kafka has committed, and keeps the handlers. Or else it fails."""
+        now = time.monotonic()
+        if not self._recoveries.allows(error, now):
+            self.fail(error)
+        log.warning("recovering: %s", cause_of(error))
+        self.monitor.metrics.note_recovery()
+        self._writer.abandon()
+        self._assignment, self._eager_replies = None, Receipt()
+        try:
+            self.node.recover(cause_of(error), time.time())
+        except Exception as failure:
+            self.fail(failure)
+        self._stop_serving()
+        if self._fencing is None or self._fencing.done():
+            self._fencing = asyncio.create_task(self._fence(self._recoveries.begin(now)))
+        self.on_recovery()
+        self.wake()
+
+    async def _fence(self, pause: float) -> None:
+        await asyncio.sleep(pause)
+        try:
+            await self._writer.fence()
+        except Exception as error:
+            self.fail(error)
+
+    async def until_writable(self) -> None:
+        """Call it before reading where a takeover starts."""
+        if self._fencing is not None:
+            await asyncio.shield(self._fencing)
+
     def drain(self) -> None:
         self.core.draining = True
         self._show_state()
+
+    def give_up(self) -> list[Record]:
+        """Stops every handler. Returns what their partitions' owners must be told."""
+        self.node.stop_serving()
+        self.node.take_turn(time.time(), 0)
+        self.core.give_up(time.time())
+        self.handlers.stop_all()
+        return self.node.take_effects().announcements
 
     def beat(self) -> None:
         core, partitions = self.core, self.node.table.partitions.values()
@@ -214,11 +268,18 @@ class Host:
         notes = [f"{name} is full" for name in core.full_capabilities]
         if any(partition.is_reading("history") for partition in partitions):
             notes.append("new work waits for the history to be read")
-        self.monitor.notes = notes
+        self.monitor.notes = notes + core.condition.current.notes
 
     def _show_state(self) -> None:
-        state = "serving" if self.node.serving else "rebalancing"
-        self.monitor.state = "stopping" if self.core.draining else state
+        condition = self.core.condition
+        if self.core.draining:
+            self.monitor.state = "stopping"
+        elif self.node.serving:
+            self.monitor.state = "serving"
+        else:
+            self.monitor.state = "rebalancing" if condition.recovering is None else "recovering"
+        if not self.node.serving:
+            self.monitor.notes = condition.current.notes
 
     # The core's turn.
 
@@ -229,14 +290,22 @@ class Host:
 
     def _pump(self) -> None:
         self._pump_scheduled = False
-        if not self.node.serving:
-            return
         try:
             if self.node.take_turn(time.time(), _SLICE):
                 self.wake()
+            else:
+                self._set_alarm()
             self._carry_out()
         except BaseException as error:  # half a step may have been applied
             self.fail(error)
+
+    def _set_alarm(self) -> None:
+        """For what is due before the next tick."""
+        due = self.node.next_due()
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if due is not None and (seconds := due - time.time()) < TICK_SECONDS:
+            self._alarm = self._loop.call_later(max(seconds, _LEAST_ALARM_SECONDS), self.wake)
 
     # Effects.
 
@@ -244,6 +313,8 @@ class Host:
         effects, connection = self.node.take_effects(), self.connection
         for record in effects.eager_events:
             connection.event_sender.send_and_forget(record)
+        for record in effects.announcements:
+            connection.sender.send_and_forget(record)
         for record in effects.eager_replies:
             known = connection.destinations.is_known(record)
             if not (known and connection.sender.send_counted(record, self._eager_replies)):
@@ -289,8 +360,11 @@ class Host:
                 except DiskFull:
                     await self._release_at_once()
                     raise
+            except Abandoned:
+                pass
             except Exception as error:
-                self.fail(error)
+                self.recover(error)
+            self.node.batch_size.max_bytes = self._writer.link.batch_bytes
             self.wake()
 
     async def _release_at_once(self) -> None:
@@ -309,27 +383,13 @@ class Host:
         self.wake()
         written_up_to: dict[Part, int] = {}
         if self._assignment is not None and transaction.offsets:
-            written_up_to = await self._write(transaction, eager_replies, self._assignment)
+            began, generation = time.monotonic(), self._assignment.generation
+            written_up_to = await self._writer.write(transaction, eager_replies, generation)
+            self.monitor.metrics.note_commit(time.monotonic() - began)
         elif transaction.rows:
             raise RuntimeError("rows were written without an assignment, and cannot be committed")
         self.monitor.observe(transaction.observations)
         return transaction, written_up_to
-
-    async def _write(
-        self, transaction: Transaction, eager_replies: Receipt, assignment: Assignment
-    ) -> dict[Part, int]:
-        commit, began = self.connection.committer.commit, time.monotonic()
-        writing = self._commit_thread.submit(
-            commit, transaction, eager_replies, assignment.generation
-        )
-        # librdkafka can ignore its timeout when a coordinator dies. Its heartbeats would go on,
-        # so this worker would keep its partitions, and hold up every rebalance.
-        await asyncio.wait([asyncio.wrap_future(writing)], timeout=MAX_COMMIT_SECONDS)
-        if not writing.done():
-            raise BrokerUnreachable(f"a commit did not end within {MAX_COMMIT_SECONDS} s")
-        written_up_to = writing.result()
-        self.monitor.metrics.note_commit(time.monotonic() - began)
-        return written_up_to
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -40,10 +40,11 @@ class Membership:
         topics: Collection[str],
         on_assigned: Callable[[Assignment], None],
         on_revoked: Callable[[], None],
-        on_lost: Callable[[Exception], None],
+        on_lost: Callable[[], None],
     ) -> None:
         self._on_assigned = on_assigned
         self._on_revoked = on_revoked
+        self._on_lost = on_lost
         self._assignment: Assignment | None = None
         self._rebalances = 0
         self._fetching = False
@@ -54,7 +55,7 @@ class Membership:
             sorted(topics),
             on_assign=self._assigned,
             on_revoke=self._revoked,
-            on_lost=lambda *_: on_lost(Evicted()),
+            on_lost=self._lost,
         )
 
     def poll(
@@ -76,6 +77,15 @@ class Membership:
                 raise_if_lasting(message, error, self._group)
         return polled
 
+    def take_again(self, assignment: Assignment) -> None:
+        """As a rebalance that changes nothing would, unless a real one has come first.
+
+        The generation stays, so the broker still refuses this worker if it has been evicted.
+        """
+        if assignment is self._assignment:
+            self._revoked(self._consumer, [])
+            self._take(Assignment(assignment.places, assignment.generation))
+
     def close(self) -> None:
         """Leaves the group, revoking first."""
         self._consumer.close()
@@ -91,10 +101,17 @@ class Membership:
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         places = [Place(partition.topic, partition.partition) for partition in partitions]
-        self._assignment = Assignment(places, consumer.consumer_group_metadata())
+        self._take(Assignment(places, consumer.consumer_group_metadata()))
+
+    def _take(self, assignment: Assignment) -> None:
+        self._assignment = assignment
         self._rebalances += 1
-        consumer.assign([])
-        self._on_assigned(self._assignment)
+        self._consumer.assign([])
+        self._on_assigned(assignment)
+
+    def _lost(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self._on_lost()
+        self._revoked(consumer, partitions)
 
     def _revoked(self, consumer: Consumer, _: list[TopicPartition]) -> None:
         self._rebalances += 1

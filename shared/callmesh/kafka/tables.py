@@ -36,13 +36,19 @@ class Tables(TableManager):
 
     async def on_rebalance(self, *_: Any, **__: Any) -> None:
         assignment = self.app.group.current
-        if assignment is not None:
+        if assignment is None:
+            return
+        try:
             await self._take_over(assignment)
+        except Exception as error:
+            self.app.host.recover(error)
+        else:
             self.app.on_rebalance_end()
 
     async def _take_over(self, assignment: Assignment) -> None:
         app, host, began = self.app, self.app.host, time.monotonic()
         connection, partitions = host.connection, self._owned_partitions(assignment)
+        await host.until_writable()
         found = await asyncio.to_thread(survey, connection, assignment.places, partitions)
         rows = await host.take_over(assignment, found)
         app.flow_control.resume()

@@ -17,7 +17,7 @@ from faust.types.tuples import ConsumerMessage
 
 from callmesh.kafka.clients import record_of
 from callmesh.kafka.host import Host
-from callmesh.kafka.membership import Assignment, Membership
+from callmesh.kafka.membership import Assignment, Evicted, Membership
 from callmesh.protocol.records import Place, Record
 
 _CROWDED_WAIT_SECONDS = 0.005
@@ -63,6 +63,7 @@ class Consumer(base.Consumer):
         self._thread = ThreadPoolExecutor(1, "poll")
         self._membership: Membership | None = None
         self._taking_over: asyncio.Task[None] | None = None
+        self._interrupted: Assignment | None = None
         self._leaving = False
 
     async def subscribe(self, topics: Iterable[str]) -> None:
@@ -72,8 +73,9 @@ class Consumer(base.Consumer):
             list(topics),
             on_assigned=lambda assignment: self._on_loop(self._assigned(assignment)),
             on_revoked=lambda: self._on_loop(self._revoked()),
-            on_lost=host.fail,
+            on_lost=lambda: self._on_loop(self._lost()),
         )
+        host.on_recovery = self._interrupt
         self.add_future(self._poll_forever(self._membership))
 
     def assignment(self) -> set[TP]:
@@ -96,6 +98,10 @@ class Consumer(base.Consumer):
     async def _poll_until_leaving(self, membership: Membership) -> None:
         host = self.app.host
         while not self._leaving:
+            if interrupted := self._interrupted:
+                self._interrupted = None
+                await self.loop.run_in_executor(self._thread, membership.take_again, interrupted)
+                continue
             polled = await self.loop.run_in_executor(
                 self._thread, membership.poll, self._ready, host.paused_places
             )
@@ -126,6 +132,15 @@ class Consumer(base.Consumer):
         self._taking_over = asyncio.create_task(
             self.on_partitions_assigned(self.assignment(), self.app.consumer_generation_id)
         )
+
+    def _interrupt(self) -> None:
+        """The host has begun to recover, and must take over again whatever it still owns."""
+        if self._taking_over is not None:
+            self._taking_over.cancel()
+        self._interrupted = self.current
+
+    async def _lost(self) -> None:
+        self.app.host.recover(Evicted())
 
     async def _revoked(self) -> None:
         if self._taking_over is not None:

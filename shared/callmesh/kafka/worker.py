@@ -23,6 +23,7 @@ from callmesh.kafka.connection import Connection
 from callmesh.kafka.host import Host
 from callmesh.kafka.membership import Evicted
 from callmesh.kafka.reader import Follower
+from callmesh.kafka.recovery import cause_of
 from callmesh.kafka.watchdog import LoopBlocked, Watchdog
 from callmesh.monitoring.monitor import Monitor
 from callmesh.protocol.records import TopicChanged
@@ -137,15 +138,25 @@ class Worker:
         stop.set()
 
     async def _drain(self, app: WorkerApp, host: Host) -> None:
-        """Starts nothing new, lets running handlers finish, commits, and hands over."""
+        """Hands over the partitions, lets running handlers finish, and sends on their outcomes."""
         log.info("stopping: handlers have %g s to finish", self._grace)
         host.drain()
         began = time.monotonic()
-        await _until(lambda: not host.core.is_busy or time.monotonic() - began > self._grace)
+
+        def is_over() -> bool:
+            return not host.core.is_busy or time.monotonic() - began > self._grace
+
+        if not host.core.has_leases:  # so only the partition's owner can record an outcome
+            await _until(is_over)
         await app.group.leave()
-        host.handlers.stop_all()
+        await _until(lambda: not host.core.has_leases or is_over())
+        last_words = host.give_up()
         if tasks := host.handlers.tasks:
             await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+        try:
+            await asyncio.to_thread(host.connection.sender.send_and_wait, last_words)
+        except (BrokerUnreachable, SetupError) as error:
+            self._fail(error)
         await asyncio.to_thread(host.connection.flush)
         await _in_background(self._monitor.flush, _UNWIND_SECONDS)
 
@@ -158,9 +169,8 @@ class Worker:
         if isinstance(error, StoreDamaged):
             self._slot.discard()
         expected = isinstance(error, _EXPECTED)
-        cause = error.args[0].str() if isinstance(error, KafkaException) else error
         action = "stopping" if self._stopping else "starting afresh"
-        log.error("%s: %s", action, cause, exc_info=None if expected else error)
+        log.error("%s: %s", action, cause_of(error), exc_info=None if expected else error)
         if self._stopping:
             _exit(1)
         healthy = time.monotonic() - self._began > _HEALTHY_SECONDS

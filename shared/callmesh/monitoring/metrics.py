@@ -72,6 +72,8 @@ class Metrics(Collector):
         self._commits = _seconds("commit_duration", "Transactions committed", ["service"])
         self._restores = _seconds("restore_duration", "Takeovers of partitions", ["service"])
         self._restored_rows = Counter("callmesh_restored_rows", "Rows restored", ["service"])
+        recoveries = Counter("callmesh_recoveries", "Evictions and failed commits", ["service"])
+        self._recoveries = recoveries.labels(service.name)
         self._topic_wait, self._commits, self._restores = (
             each.labels(service.name) for each in (self._topic_wait, self._commits, self._restores)
         )
@@ -96,6 +98,9 @@ class Metrics(Collector):
         if self._service._workflows:
             self._start_at_zero("call", capabilities)
 
+    def note_recovery(self) -> None:
+        self._recoveries.inc()
+
     def note_commit(self, seconds: float) -> None:
         self._commits.observe(seconds)
 
@@ -114,6 +119,7 @@ class Metrics(Collector):
             return
         yield self._gauge("partitions", "Partitions owned", [], {(): census.partitions})
         yield self._gauge("open_questions", "Waits for a person", [], {(): census.questions})
+        yield self._gauge("suspects", "Work that is being isolated", [], {(): census.suspects})
         states = itertools.product(self._service._workflows, get_args(RunState))
         runs: dict[tuple[str, ...], float] = dict.fromkeys(states, 0)
         for key, count in census.runs.items():

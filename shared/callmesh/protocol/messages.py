@@ -21,7 +21,7 @@ from callmesh.protocol.base import (
     Word,
 )
 from callmesh.protocol.budget import Budget
-from callmesh.protocol.limits import MAX_DEADLOCK_LENGTH, MAX_RUNS_PER_QUERY
+from callmesh.protocol.limits import MAX_CALLS_PER_LEASE, MAX_DEADLOCK_LENGTH, MAX_RUNS_PER_QUERY
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, secrets_in
 from callmesh.protocol.values import BadValue, parse_value
@@ -307,17 +307,60 @@ class Query(Versioned):
         return not (self.statuses and set(self.statuses) <= set(get_args(RunState)))
 
 
+class LeasedCall(Part):
+    """One attempt at a call, whose handler has outlived its worker's hold on the partition."""
+
+    capability: CapabilityName
+    call_id: Id
+    turn: Turn
+
+    @classmethod
+    def of(cls, request: Request) -> "LeasedCall":
+        return cls(capability=request.capability, call_id=request.call_id, turn=request.turn)
+
+
+LeasedCalls = Annotated[list[LeasedCall], Field(max_length=MAX_CALLS_PER_LEASE)]
+
+
+class Lease(Versioned):
+    """Tells a partition's owner that another worker is still running these calls."""
+
+    type: Literal["lease"] = "lease"
+    life: Id = Field(description="Of the worker that runs them")
+    calls: LeasedCalls
+
+
+class Handback(Versioned):
+    """Gives a partition's owner the end of a call that was leased."""
+
+    type: Literal["handback"] = "handback"
+    life: Id = Field(description="Of the worker that ran it")
+    call: LeasedCall
+    outcome: Outcome | None = Field(default=None, description="Absent if the handler was stopped")
+    secret: Literal[True] | None = Field(default=None, description="The output holds a secret")
+
+
+class Tick(Versioned):
+    """An owner writes this to its own partition. Having read it, it has read all earlier leases."""
+
+    type: Literal["tick"] = "tick"
+    id: Id
+
+
 AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
 # What may name work that has ended, and so may need the history.
 Deferrable = Request | Answer | AnySteering
-Message = Deferrable | Reply | Idle | Release | CallClosed | Locate | Query
+Message = (
+    Deferrable | Reply | Idle | Release | CallClosed | Locate | Query | Lease | Handback | Tick
+)
 
 
 def secret_fields_in(message: Message | None) -> list[str]:
     """What a viewer must hide of the message's record."""
     if isinstance(message, Request) and message.secrets:
         return message.secrets.input
-    return [WHOLE_VALUE] if isinstance(message, Reply | Signal) and message.secret else []
+    is_secret = isinstance(message, Reply | Signal | Handback) and message.secret
+    return [WHOLE_VALUE] if is_secret else []
 
 
 @cache

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, TypeAdapter
 
-from callmesh.protocol.base import CapabilityName, Count, Id, Part, Time, Versioned
+from callmesh.protocol.base import CapabilityName, Count, ErrorText, Id, Part, Time, Versioned
 from callmesh.protocol.budget import Reserve
+from callmesh.protocol.limits import MAX_LIVES_TOLD
+from callmesh.protocol.messages import LeasedCalls
 from callmesh.protocol.names import Lane, partition_of
 from callmesh.protocol.secrets import SecretFields
 
@@ -110,7 +112,48 @@ class Pause(Versioned):
         return f"pause/{self.capability}"
 
 
-RegistryEntry = Registration | Heartbeat | Pause
+class Condition(Versioned):
+    """A worker is recovering or isolating suspects, or has stopped doing so."""
+
+    type: Literal["condition"] = "condition"
+    service: str
+    worker: Id
+    at: Time
+    recovering: ErrorText | None = Field(default=None, description="From what")
+    suspects: Count = Field(default=0, description="Calls and runs that it is isolating")
+    outlived: list[Id] = Field(
+        default_factory=list,
+        max_length=MAX_LIVES_TOLD,
+        description="The service's latest lives that ended while their process went on",
+    )
+
+    @property
+    def key(self) -> str:
+        return f"condition/{self.service}"
+
+    @property
+    def notes(self) -> list[str]:
+        """For an operator. There are none when all is well."""
+        notes = [] if self.recovering is None else [f"recovering: {self.recovering}"]
+        if self.suspects:
+            suspects = f"{self.suspects:,} suspect{'s' * (self.suspects > 1)}"
+            notes.append(f"isolating {suspects}, to find what killed a worker")
+        return notes
+
+
+class Recall(Versioned):
+    """These leased attempts are over. Their worker reads no partition of theirs, but reads this."""
+
+    type: Literal["recall"] = "recall"
+    service: str
+    calls: LeasedCalls
+
+    @property
+    def key(self) -> str:
+        return f"recall/{self.service}"
+
+
+RegistryEntry = Registration | Heartbeat | Pause | Condition | Recall
 
 
 @cache

@@ -82,11 +82,22 @@ class WorkRow(Expiring):
     ended_at: Time | None = None
 
 
+class Trial(Part):
+    """The evidence against a job that was running at two deaths or more."""
+
+    began_at: Time = Field(description="Of its latest start")
+    weight: int = Field(default=0, description="As it will be if the worker dies now")
+    verdict_at: Time | None = Field(default=None, description="It fails then, unless cleared")
+
+
 class JobRow(WorkRow):
     """An agent's work. Key: `job/<capability>/<call id>`."""
 
     type: Literal["job"] = "job"
     starts: int = Field(default=0, description="Starts that may have killed a worker")
+    started_by: list[str] | None = Field(default=None, description="The lives that `starts` counts")
+    trial: Trial | None = None
+    leased: Literal[True] | None = Field(default=None, description="An earlier owner still runs it")
     spending: bool = Field(default=False, description="It may have begun to use its reservation")
     tries: Tries | None = Field(default=None, description="When the caller is not a run")
 
@@ -179,6 +190,7 @@ class EntryRow(Versioned):
         default=None, description="Absent until the entry is delivered"
     )
     starts: int = Field(default=0, description="Deliveries that may have killed a worker")
+    started_by: list[str] | None = Field(default=None, description="The lives that `starts` counts")
 
 
 class Route(Part):
@@ -308,6 +320,8 @@ class OwnerRow(Versioned):
     v: int = Field(default=1, ge=1, le=FORMAT_VERSION, description="Format version")
     type: Literal["owner"] = "owner"
     released: bool = Field(description="It let go in good order")
+    life: str | None = Field(default=None, description="A worker's id, and its count of recoveries")
+    quick_deaths: int | None = Field(default=None, description="Owners in a row that soon died")
     orders_below: int | None = Field(default=None, description="No row's `order` has reached this")
     resize: Resize | None = Field(default=None, description="One that has begun, and not ended")
 

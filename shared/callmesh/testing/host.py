@@ -1,6 +1,6 @@
 """Does a node's I/O on the in-memory log. It has no timing of its own."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from callmesh.core.node.announce import registrations, rivalries
 from callmesh.core.node.node import Node, Transaction
@@ -32,13 +32,14 @@ class MemoryHost:
         max_batch_bytes: int = MAX_BATCH_BYTES,
         store: MemoryStore | None = None,
         has_history: bool = True,
+        stopwatch: Callable[[], float] = lambda: 0.0,
         **options: int | float,
     ) -> None:
         self.service = service
         self.log = log
         self.store = store or MemoryStore()
         self.table = Table(self.store, has_history=has_history)
-        self.directory = Directory()
+        self.directory = Directory(service.name)
         namespace = log.topics.namespace
         self.inputs = [w.input._resolve(namespace) for w in service._newest_workflows() if w.input]
         self._layout = layout = Layout(
@@ -50,7 +51,7 @@ class MemoryHost:
             input_topic_ids={topic: topic for topic in self.inputs},
             **options,  # type: ignore[arg-type]
         )
-        self.node = Node(service, layout, self.table, self.directory, max_batch_bytes)
+        self.node = Node(service, layout, self.table, self.directory, max_batch_bytes, stopwatch)
         self.core = self.node.core
         self.fetched: dict[Place, int] = {}
         self.clock_skew = 0.0
@@ -156,7 +157,7 @@ class MemoryHost:
         return effects
 
     def send_at_once(self, effects: Effects) -> None:
-        self._send([*effects.eager_events, *effects.eager_replies])
+        self._send([*effects.eager_events, *effects.eager_replies, *effects.announcements])
 
     def _send(self, records: list[Record]) -> None:
         for record in records:

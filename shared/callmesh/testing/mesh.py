@@ -80,7 +80,9 @@ class Mesh:
         if len(self._services) != len(services):
             raise ValueError("two of these services have the same name")
         self._given = resources or {}
-        self._options: dict[str, Any] = {"max_runs_in_memory": 0} if always_replay else {}
+        # A worker that the kit has crashed is known to be dead, so nobody waits for its leases.
+        self._options: dict[str, Any] = {"lease_ticks": 0}
+        self._options |= {"max_runs_in_memory": 0} if always_replay else {}
         self._always_crash = always_crash
         self._log = MemoryLog(_NAMESPACE, _PARTITIONS)
         self._fake_loop = RunLoop()

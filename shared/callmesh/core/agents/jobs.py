@@ -2,20 +2,23 @@
 
 from functools import partial
 
-from callmesh.core.agents.scheduler import Job, Scheduler
+from callmesh.core.agents.away import Away
+from callmesh.core.agents.job import Job, job_key
+from callmesh.core.agents.leasing import Leasing
+from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
+from callmesh.core.serving import blame
 from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions, denial_of
 from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
 from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState, decode_as
 from callmesh.protocol.base import add_usage
-from callmesh.protocol.messages import Addressed, Cancel, Failure, Outcome
+from callmesh.protocol.messages import Addressed, Cancel, Failure, LeasedCall, Outcome
 from callmesh.protocol.retry import Retry
-from callmesh.protocol.rows import Dormancy, JobRow, QuestionRow, Tries, row_key
+from callmesh.protocol.rows import Dormancy, JobRow, QuestionRow, Tries
 from callmesh.protocol.status import status_of
 
-WORKERS_KILLED_LIMIT = 3
 # A run sends each attempt exactly once, so its calls need not be remembered for long.
 CHILD_WINDOW_SECONDS = 600.0
 _REDEPLOY_SECONDS = 5.0
@@ -33,6 +36,7 @@ class Jobs:
         state: PartitionState,
         requests: RequestLog,
         scheduler: Scheduler,
+        away: Away,
         questions: Questions,
         lines: Lines,
     ) -> None:
@@ -43,15 +47,18 @@ class Jobs:
         self._scheduler = scheduler
         self._lines = lines
         self._open: dict[str, Job] = {}
+        self.leasing = Leasing(state, scheduler, away, self)
 
-    def find(self, message: Addressed) -> JobRow | None:
-        key = _key(message)
+    def find(self, message: Addressed | LeasedCall) -> JobRow | None:
+        key = job_key(message)
         return self._open[key].row if key in self._open else self._state.get(key, JobRow)
 
     def accept(self, arrival: Arrival) -> None:
-        request, key = arrival.request, _key(arrival.request)
+        request, key = arrival.request, job_key(arrival.request)
         known = self.find(request)
         if known is not None and not self._requests.repeat(key, known, arrival):
+            if key in self._open:
+                self.leasing.on_turn_changed(self._open[key])
             return
         row = JobRow(
             request=request,
@@ -59,8 +66,13 @@ class Jobs:
             traceparent=arrival.traceparent,
             accepted_at=self._world.now,
             order=self._requests.ownership.next_order(),
-            starts=int(self._state.suspects_input and not arrival.is_fresh),
         )
+        if self.leasing.is_in_crash_loop:
+            self.leasing.wait_for_word(key, row)
+        if arrival.age == "oldest":
+            self._suspect(key, row)
+        elif arrival.age == "unread" and self._state.suspects_input:
+            self._scheduler.guard()  # so that if it does kill, the next owner finds its row
         self._requests.announce(request, eager=True)
         job = self._track(key, row, self._state.put(key, row))
         if cancel := self._requests.early.take_cancel(request):
@@ -69,17 +81,27 @@ class Jobs:
             self._enter(job)
 
     def restore(self, key: str, row: JobRow, size: int) -> None:
+        if blame.pardon(row, self._world):
+            row.trial = None
         if self._state.after_crash:
-            row.starts = max(row.starts, 1)  # a first start is not written down, so assume it
+            blame.assume_first_start(row, self._state)
+        self.leasing.on_restored(key, row)
         job = self._track(key, row, size)
-        self._world.pace((self._state.partition, "job retry", key), partial(self._resume, job))
+        job.ran_at_last_death = self._state.lost_life in (row.started_by or ())
+        self._world.pace((self._state.partition, "job retry", key), partial(self.resume, job))
 
-    def _resume(self, job: Job) -> None:
+    def _suspect(self, key: str, row: JobRow) -> None:
+        """For a job that the last owner may have begun, though no commit says so."""
+        self.leasing.wait_for_word(key, row)
+        if self._state.suspects_input:
+            blame.assume_first_start(row, self._state)
+
+    def resume(self, job: Job) -> None:
+        """Goes on with a job as its row has it."""
         key, row = job.key, job.row
-        if row.starts >= WORKERS_KILLED_LIMIT:
-            message = f"{WORKERS_KILLED_LIMIT} workers died while running this request"
-            self.finish(job, Outcome(failure=Failure(kind="crashed", message=message)))
-        elif row.spending:  # to run it again would spend one reservation twice
+        if self.leasing.holds(job):
+            return
+        if row.spending:  # to run it again would spend one reservation twice
             message = "its worker was lost while it ran"
             self.finish(job, Outcome(failure=Failure(kind="lost", message=message, retryable=True)))
         elif row.tries and row.tries.retry_at:
@@ -89,12 +111,12 @@ class Jobs:
 
     def cancel(self, cancel: Cancel) -> None:
         row = self.find(cancel)
-        if row and cancel.covers(row.request) and (job := self._load(_key(cancel))):
+        if row and cancel.covers(row.request) and (job := self.load(job_key(cancel))):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
 
     def on_decision(self, question: QuestionRow) -> bool:
         """False if the approval was not for a job."""
-        job = self._load(_key(question.asker))
+        job = self.load(job_key(question.asker))
         if job is None:
             return False
         if denial := denial_of(question):
@@ -112,18 +134,18 @@ class Jobs:
     def admit(self, key: str) -> None:
         """Its turn in the line has come."""
         dormancy = self._state.read(key, JobRow).dormant
-        if dormancy and (job := self._load(key)) and not self._take_stored_outcome(job):
-            if self._state.suspects_input and self._requests.ownership.inherited(job.row.order):
-                job.row.starts = max(job.row.starts, 1)
+        if dormancy and (job := self.load(key)) and not self._take_stored_outcome(job):
+            if self._requests.ownership.inherited(job.row.order):
+                self._suspect(key, job.row)
             self._offer(job)
             job.ready_since = job.queued_at = dormancy.ready_at or self._world.now
 
     def try_again(self, key: str) -> None:
-        if job := self._load(key):
+        if job := self.load(key):
             self._enter(job)
 
     def on_due(self, key: str) -> None:
-        if job := self._load(key):
+        if job := self.load(key):
             self.expire(job)
 
     def on_history_read(self) -> None:
@@ -142,6 +164,7 @@ class Jobs:
             ended.outcome.failure and row.request.turn > ended.request.turn
         ):
             return False
+        self.leasing.on_attempt_over(job)
         self._forget(job)
         self._requests.reply(ended.request, ended.outcome, row.reply_to, row.traceparent)
         self._state.put(job.key, ended)
@@ -156,15 +179,24 @@ class Jobs:
                 census.jobs[name] += 1
                 census.note_wait(name, self._world.now - (job.ready_since or job.row.accepted_at))
 
+    def release(self) -> None:
+        for job in list(self._open.values()):
+            self.leasing.release(job)
+
     def drop(self) -> None:
         for job in self._open.values():
-            self._scheduler.remove(job)
+            self.leasing.detach(job)
+            self._scheduler.remove(job, save=False)
+        self.leasing.drop()
         self._open.clear()
 
     # What the scheduler calls.
 
     def save(self, job: Job) -> None:
         self._state.put(job.key, job.row)
+
+    def on_outcome(self, job: Job, outcome: Outcome) -> None:
+        self.leasing.on_outcome(job, outcome)
 
     def finish(self, job: Job, outcome: Outcome) -> None:
         outcome = outcome.without(self._world.layout.secrets)
@@ -184,7 +216,9 @@ class Jobs:
             "retries" if failure.retry_after is None else "waits", row.request.capability
         )
         self._world.event("retrying", row.request, eager=True, failure=failure)
-        row.request, row.starts = next_turn(row.request, failure), 0
+        self.leasing.on_attempt_over(job)
+        row.request = next_turn(row.request, failure)
+        blame.clear(row)
         self.save(job)
         self._state.set_timer("job retry", job.key, tries.retry_at, partial(self._offer, job))
 
@@ -198,14 +232,17 @@ class Jobs:
     # Bookkeeping.
 
     def _track(self, key: str, row: JobRow, size: int) -> Job:
-        job = self._open[key] = Job(self, key, row, size)
+        job = self._open[key] = Job(self, self._state.partition, key, row, size)
         self._scheduler.add(job)
         if row.request.parent is None:  # a run keeps time for its own calls
             deadline = row.request.deadline
             self._state.set_timer("job deadline", key, deadline, partial(self.expire, job))
         return job
 
-    def _load(self, key: str) -> Job | None:
+    def in_memory(self, key: str) -> Job | None:
+        return self._open.get(key)
+
+    def load(self, key: str) -> Job | None:
         """An open job, brought into memory if it is dormant."""
         if key in self._open:
             return self._open[key]
@@ -236,6 +273,8 @@ class Jobs:
             self._offer(job)
 
     def _offer(self, job: Job) -> None:
+        if self.leasing.holds(job):
+            return
         service, name = self._world.service, job.row.request.capability
         agent = service._agents.get(name)
         if agent and self._questions.awaits_approval(job.row.request, agent.approval):
@@ -259,6 +298,7 @@ class Jobs:
 
     def _close(self, job: Job, outcome: Outcome) -> None:
         row, tries = job.row, job.row.tries
+        self.leasing.on_attempt_over(job)
         self._forget(job)
         self._questions.withdraw_all(row.request)
         if tries:
@@ -273,10 +313,7 @@ class Jobs:
         if row.request.parent is not None:
             window = min(window, CHILD_WINDOW_SECONDS)
         row.request = row.request.model_copy(update={"input": None})
-        row.tries, row.starts, row.spending = None, 0, False
+        row.tries, row.spending = None, False
+        blame.clear(row)
         row.expires_at = self._world.now + window
         self.save(job)
-
-
-def _key(message: Addressed) -> str:
-    return row_key("job", message.capability, message.call_id)

@@ -7,79 +7,20 @@ knows of it.
 """
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
+from callmesh.core.agents.job import AgentQueue, Awaiting, Job, Running
+from callmesh.core.agents.suspects import QUIET_SECONDS, Suspects
+from callmesh.core.serving import blame
 from callmesh.core.state.effects import Begin
 from callmesh.core.state.observations import Queued
 from callmesh.core.state.traces import span_of_work
 from callmesh.core.state.world import World
-from callmesh.definitions import AgentDefinition
 from callmesh.protocol.messages import Failure, Outcome
-from callmesh.protocol.registry import Registration
-from callmesh.protocol.rows import JobRow
 
-MAX_OPEN_JOBS = 50_000
-MAX_OPEN_BYTES = 64_000_000
 # Ticks are coarse, so a rate may catch up on this much of the past.
 _RATE_SLACK_SECONDS = 0.1
-_STARTS_BEFORE_ALONE = 2
-
-
-class JobOwner(Protocol):
-    def save(self, job: "Job") -> None: ...
-    def finish(self, job: "Job", outcome: Outcome) -> None: ...
-    def expire(self, job: "Job") -> None: ...
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    owner: JobOwner
-    key: str
-    row: JobRow
-    size: int
-    agent: "AgentQueue | None" = None
-    running: "Running | None" = None
-    queued_at: float = 0.0
-    ready_since: float | None = None  # if later than its acceptance
-
-
-@dataclass(eq=False, slots=True)
-class Running:
-    """One execution of a handler. It holds its slot until the host reports its end."""
-
-    id: str
-    agent: "AgentQueue"
-    jobs: list[Job]
-    begun: bool = False
-    counted: bool = False
-
-    @property
-    def wanted(self) -> list[Job]:
-        return [job for job in self.jobs if job.running is self]
-
-
-@dataclass(eq=False, slots=True)
-class AgentQueue:
-    definition: AgentDefinition
-    waiting: OrderedDict[Job, None] = field(default_factory=OrderedDict)
-    open_jobs: int = 0
-    open_bytes: int = 0
-    slots_used: int = 0
-    next_start: float | None = None
-    adopted_from: Registration | None = None
-
-    def has_long_queue(self, least: int) -> bool:
-        at_once = self.definition.concurrency * (self.definition.batch_size or 1)
-        return len(self.waiting) >= max(at_once, least) + at_once * (not self.slots_used)
-
-    @property
-    def is_at_bound(self) -> bool:
-        """Jobs that are backing off are in no queue, and count only here."""
-        return self.open_jobs >= MAX_OPEN_JOBS or self.open_bytes >= MAX_OPEN_BYTES
 
 
 class Scheduler:
@@ -88,10 +29,8 @@ class Scheduler:
         self._agents = {name: AgentQueue(agent) for name, agent in world.service._agents.items()}
         self._running: dict[str, Running] = {}
         self._numbers = itertools.count(1)
-        self._repeat_suspects: dict[Job, AgentQueue] = {}
-        self._alone: Running | None = None
-        self._uncommitted_counts = 0
-        self._uncommitted_turns: set[Running] = set()
+        self.suspects = Suspects(world, self.guard, self.enqueue)
+        self._uncommitted_blame = 0
 
     def is_full(self, capability: str) -> bool:
         agent = self._agents.get(capability)
@@ -111,12 +50,12 @@ class Scheduler:
 
     @property
     def is_busy(self) -> bool:
-        return any(running.wanted for running in self._running.values())
+        return any(running.is_wanted for running in self._running.values())
 
     @property
     def is_trying_suspects(self) -> bool:
         """Whether a suspect is about to begin, or a death now would be blamed on one alone."""
-        return bool(self._alone or self._uncommitted_turns or self._uncommitted_counts)
+        return self._uncommitted_blame > 0 or self.suspects.is_quiet
 
     def add(self, job: Job) -> None:
         """Counts the job towards its agent being full, until it is removed."""
@@ -129,60 +68,51 @@ class Scheduler:
         if agent is None:
             return False
         job.queued_at = self._world.now
-        if job.row.starts >= _STARTS_BEFORE_ALONE:
-            self._repeat_suspects[job] = agent
-        else:
+        if not (job.row.starts and self.suspects.take(job, agent)):
             agent.waiting[job] = None
         return True
 
-    def remove(self, job: Job) -> None:
-        self._repeat_suspects.pop(job, None)
+    def is_queued(self, job: Job) -> bool:
+        return job.agent is not None and (job in job.agent.waiting or self.suspects.waits(job))
+
+    def remove(self, job: Job, *, save: bool = True) -> None:
+        """Without `save`, its partition is being dropped, and its row must not be written."""
+        self.suspects.remove(job)
+        self.suspects.end_turn(job, save=save)
         self._assign(job, None)
         running, job.running = job.running, None
-        if running and not running.wanted:
+        if running:
+            self.withdraw(running, job)
+
+    def withdraw(self, running: Running, unwanted: Job | Awaiting) -> None:
+        running.replace(unwanted, None)
+        if not running.is_wanted:
             self._abandon(running)
 
     def dispatch(self, share: float) -> None:
         """Starts what may start. `share` is this worker's part of the service's partitions."""
-        if self._alone is not None:
+        suspect = self.suspects.next_up(self._can_start)
+        if suspect and not self._try_suspect(suspect, share):
             return
-        if self._repeat_suspects:
-            # Alone, so that if the worker dies again, the blame is certain.
-            if not self.is_busy:
-                job = next(iter(self._repeat_suspects))
-                self._alone = self._start(self._repeat_suspects.pop(job), [job])
-            return
-        if self._uncommitted_turns:
-            # A death now would be blamed on the suspect, whose row still says that it runs.
-            return
-        for name, agent in list(self._agents.items()):
-            if name not in self._world.directory.paused:
+        if not self.suspects.is_quiet:
+            for agent in list(self._agents.values()):
                 self._fill_slots(agent, share)
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
         """The handler has returned. `outcomes` is empty if it was stopped."""
-        running = self._running.get(execution)
-        if running is None:
-            return
-        self._free(running)
-        for job, outcome in zip(running.jobs, outcomes, strict=False):
-            self._world.pace((None, "finish", job), partial(self._finish, running, job, outcome))
-        if self._alone is running:
-            self._world.pace((None, "turn", execution), partial(self._end_turn, running))
+        if running := self._running.get(execution):
+            self._free(running)
+            self._report(running, outcomes)
 
-    def _finish(self, running: Running, job: Job, outcome: Outcome) -> None:
-        if job.running is running:
-            job.running = None
-            job.owner.finish(job, outcome)
-
-    def absolve(self) -> None:
-        """The worker is letting go in good order, so what it started did not kill it."""
-        for running in self._running.values():
-            if running.counted:
-                running.counted = False
-                for job in running.wanted:
-                    job.row.starts = max(job.row.starts - 1, 0)
-                    job.owner.save(job)
+    def _report(self, running: Running, outcomes: Iterable[Outcome]) -> None:
+        for number, outcome in zip(range(len(running.places)), outcomes, strict=False):
+            place, running.places[number] = running.places[number], None
+            if isinstance(place, Job):
+                place.running = None
+                self.suspects.end_turn(place)
+                place.owner.on_outcome(place, outcome)
+            elif place:
+                place.on_outcome(outcome)
 
     def _assign(self, job: Job, agent: AgentQueue | None) -> None:
         if job.agent is not None:
@@ -210,11 +140,30 @@ class Scheduler:
         agent.adopted_from = entry
         return agent
 
+    def _can_start(self, agent: AgentQueue) -> bool:
+        is_paused = agent.definition.capability.name in self._world.directory.paused
+        has_slot = agent.slots_used < agent.definition.concurrency
+        return has_slot and not is_paused and not self._must_wait_for_rate(agent)
+
+    def _try_suspect(self, job: Job, share: float) -> bool:
+        """False while all work waits, for the handlers that have just begun to end or to age."""
+        now, agent = self._world.now, job.agent
+        begun = (now if r.begun_at is None else r.begun_at for r in self._running.values())
+        quiet_at = max(begun, default=0.0) + QUIET_SECONDS
+        if quiet_at > now and self.suspects.needs_quiet(job):
+            self._world.timers.set((None, "settle", None), quiet_at, lambda: None)
+            return False
+        if agent is not None:
+            self.suspects.give_turn(job, agent, is_quiet=quiet_at <= now)
+            self._spend_rate(agent, share)
+            self._start(agent, [job])
+        return True
+
     def _fill_slots(self, agent: AgentQueue, share: float) -> None:
-        while agent.waiting and agent.slots_used < agent.definition.concurrency:
-            if self._world.is_batch_full or self._must_wait_for_rate(agent):
-                return
+        while agent.waiting and self._can_start(agent) and not self._world.is_batch_full:
             if jobs := self._take_batch(agent):
+                if any(job.row.starts for job in jobs):
+                    self.suspects.note_company()
                 self._spend_rate(agent, share)
                 self._start(agent, jobs)
 
@@ -250,59 +199,54 @@ class Scheduler:
             due = now if agent.next_start is None else agent.next_start
             agent.next_start = max(due, now - _RATE_SLACK_SECONDS) + 1 / (rate * share)
 
-    def _start(self, agent: AgentQueue, jobs: list[Job]) -> Running:
-        running = Running(f"{self._world.layout.worker_id}-{next(self._numbers)}", agent, jobs)
+    def _start(self, agent: AgentQueue, jobs: list[Job]) -> None:
+        running = Running(f"{self._world.layout.worker_id}-{next(self._numbers)}", agent, [*jobs])
         self._running[running.id] = running
         agent.slots_used += 1
         for job in jobs:
             row, job.running = job.row, running
             row.spending = row.request.budget is not None and row.request.budget.can_be_spent
             if row.starts:
-                row.starts += 1
-                running.counted = True
+                blame.count(row, self._world.life)
+                self.guard()
             if row.starts or row.spending:
                 job.owner.save(job)
-        if running.counted:
-            self._uncommitted_counts += 1
-            self._world.after_commit(self._on_count_committed)
-        # Others wait too, or a stream of deadly requests would lose every count.
-        if self._uncommitted_counts or any(job.row.spending for job in jobs):
+        if self._uncommitted_blame or any(job.row.spending for job in jobs):
             self._world.after_commit(partial(self._begin, running))
         else:
             self._begin(running)
-        return running
 
-    def _on_count_committed(self) -> None:
-        self._uncommitted_counts -= 1
+    def guard(self) -> None:
+        """Every start waits for this commit, or a stream of deadly requests would lose it."""
+        self._uncommitted_blame += 1
+        self._world.after_commit(self._on_blame_committed)
+
+    def _on_blame_committed(self) -> None:
+        self._uncommitted_blame -= 1
 
     def _begin(self, running: Running) -> None:
-        running.jobs = running.wanted
-        if not running.jobs:
+        if not (jobs := running.jobs):
             return
-        running.begun = True
-        requests = [job.row.request for job in running.jobs]
-        spans = [span_of_work(job.row) for job in running.jobs]
+        now = running.begun_at = self._world.now
+        running.places = [*jobs]
+        requests, spans = [job.row.request for job in jobs], [span_of_work(job.row) for job in jobs]
         begin = Begin(running.id, running.agent.definition, requests, spans)
         self._world.effects.begin.append(begin)
-        for job in running.jobs:
-            self._world.observe(Queued(job.row.request.capability, self._world.now - job.queued_at))
+        for job in jobs:
+            self._world.observe(Queued(job.row.request.capability, now - job.queued_at))
+            self.suspects.on_begun(job)
         if seconds := running.agent.definition.attempt_timeout:
             expire = partial(self._on_attempt_timeout, running, seconds)
-            self._world.timers.set((None, "attempt", running.id), self._world.now + seconds, expire)
+            self._world.handler_timers.set((None, "attempt", running.id), now + seconds, expire)
 
     def _on_attempt_timeout(self, running: Running, seconds: float) -> None:
         message = f"the handler ran for more than its attempt_timeout of {seconds:g} s"
         failure = Failure(kind="attempt_timeout", message=message, retryable=True)
-        jobs = running.wanted
-        for job in jobs:
-            job.running = None
         self._abandon(running)
-        for job in jobs:
-            job.owner.finish(job, Outcome(failure=failure))
+        self._report(running, itertools.repeat(Outcome(failure=failure)))
 
     def _abandon(self, running: Running) -> None:
-        self._end_turn(running)
-        if not running.begun:
+        if running.begun_at is None:
             self._free(running)
             return
         self._world.effects.stop.append(running.id)
@@ -314,10 +258,4 @@ class Scheduler:
         self._stop_watching(running)
 
     def _stop_watching(self, running: Running) -> None:
-        self._world.timers.clear((None, "attempt", running.id))
-
-    def _end_turn(self, running: Running) -> None:
-        if self._alone is running:
-            self._alone = None
-            self._uncommitted_turns.add(running)
-            self._world.after_commit(partial(self._uncommitted_turns.remove, running))
+        self._world.handler_timers.clear((None, "attempt", running.id))

@@ -6,14 +6,17 @@ while there is a backlog.
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from callmesh.core.agents.away import Away, Home
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.node.backpressure import Backpressure
 from callmesh.core.node.census import standing_of, waits_of
+from callmesh.core.node.condition import ConditionReport
 from callmesh.core.node.intake import take_in
 from callmesh.core.node.partition import Partition
+from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.quarantine import Quarantine
 from callmesh.core.runs.room import Room
@@ -35,7 +38,13 @@ from callmesh.service import Service
 
 class Core:
     def __init__(
-        self, service: Service, layout: Layout, table: Table, directory: Directory, size: BatchSize
+        self,
+        service: Service,
+        layout: Layout,
+        table: Table,
+        directory: Directory,
+        size: BatchSize,
+        stopwatch: Callable[[], float],
     ):
         if service._workflows:
             install_io_guard()
@@ -43,12 +52,17 @@ class Core:
         self._size = size
         self._numbers = itertools.count()
         self._scheduler = scheduler = Scheduler(world)
+        self._away = Away(world, scheduler, self._home_of)
+        self.condition = ConditionReport(world, self._count_suspects)
+        self.cpu = CpuTurns(world, stopwatch)
         self._breakers = Breakers(world)
         self._room = Room(world)
         self._lines = Lines(world, lambda name: self._room.is_full(name) or scheduler.is_full(name))
         instances = Instances(layout.max_runs_in_memory)
-        self._quarantine = quarantine = Quarantine(world)
-        self._shared = WorkerRuns(self._breakers, instances, quarantine, self._room, self._lines)
+        self._quarantine = quarantine = Quarantine(world, scheduler.suspects.note_company)
+        self._shared = WorkerRuns(
+            self._breakers, instances, quarantine, self._room, self._lines, self.cpu
+        )
         self._partitions: dict[int, Partition] = {}
         self._requests_topic = layout.topics.of(service.name, "requests")
         self._readers: dict[str, list[WorkflowDefinition]] = {}
@@ -69,6 +83,7 @@ class Core:
         census = Census(open_breakers=self.open_breakers, partitions=len(self._partitions))
         for partition in self._partitions.values():
             partition.count_into(census)
+        census.suspects = self._count_suspects()
         census.queued = Counter(self._backpressure.queued)
         census.full = [
             Full(
@@ -85,6 +100,17 @@ class Core:
     def _standing(self) -> Standing:
         return standing_of(self._take_census(), self._world.layout.worker_id, self._world.directory)
 
+    def _count_suspects(self) -> int:
+        return len(self._scheduler.suspects) + len(self._quarantine)
+
+    @property
+    def is_serving(self) -> bool:
+        return self._world.is_serving
+
+    @property
+    def has_leases(self) -> bool:
+        return self._world.has_leases
+
     @property
     def full_capabilities(self) -> list[str]:
         names = [*self._world.service._workflows, *self._scheduler.capabilities]
@@ -98,7 +124,7 @@ class Core:
     @property
     def is_busy(self) -> bool:
         """Whether any handler is running whose answer is wanted, or an input is half done."""
-        return self._scheduler.is_busy or self.has_backlog
+        return self._scheduler.is_busy or (self.is_serving and self.has_backlog)
 
     @property
     def is_batch_full(self) -> bool:
@@ -127,6 +153,9 @@ class Core:
         dues = self._world.timers.next_due(), self._world.chores.next_due()
         return min((due for due in dues if due is not None), default=None)
 
+    def next_due_for_handlers(self) -> float | None:
+        return self._world.handler_timers.next_due()
+
     # Ownership.
 
     def adopt(self, number: int, now: float) -> None:
@@ -134,7 +163,7 @@ class Core:
         self._at(now, "restore")
         if number not in self._partitions:
             partition = Partition(
-                self._world, number, self._scheduler, self._shared, self._standing
+                self._world, number, self._scheduler, self._away, self._shared, self._standing
             )
             partition.restore()
             self._partitions[number] = partition
@@ -145,23 +174,69 @@ class Core:
         for partition in self._partitions.values():
             partition.mark(released=False)
 
+    def serve(self, now: float) -> None:
+        self._at(now)
+        self._world.is_serving, self.condition.recovering = True, None
+        self._away.on_serving()
+
+    def stop_serving(self) -> None:
+        self._world.is_serving = False
+
     def release(self, now: float) -> None:
         """Commit this last. A partition can then be dropped, or claimed again."""
         self._at(now)
-        self._scheduler.absolve()
         self._quarantine.absolve()
         for partition in self._partitions.values():
+            partition.jobs.release()
             partition.mark(released=True)
 
     def drop(self, number: int) -> None:
         if partition := self._partitions.pop(number, None):
             partition.drop()
 
+    def recover(self, cause: str, now: float) -> None:
+        """Forgets all that may be ahead of Kafka, but for handlers and their outcomes."""
+        self._at(now)
+        world = self._world
+        for number in list(self._partitions):
+            self.drop(number)
+        world.table.roll_back()
+        world.effects = Effects(begin=world.effects.begin, stop=world.effects.stop)
+        self._size.reset()
+        world.batch += 1
+        outlived, world.recoveries = world.life, world.recoveries + 1
+        self._away.on_rolled_back()
+        self.condition.on_recovery(cause, outlived)
+
+    def give_up(self, now: float) -> None:
+        """Stops every handler. Send the announcements, and then end the process."""
+        self._at(now)
+        self._away.give_up()
+        self.condition.say_goodbye()
+
+    def _home_of(self, number: int) -> Home | None:
+        partition = self._partitions.get(number)
+        return partition.jobs.leasing if partition and self.is_serving else None
+
     # Inputs.
+
+    def begin_turn(self, now: float) -> None:
+        self._at(now)
+        self.cpu.on_host_returned()
+        if recalled := self._world.directory.recalled:
+            self._away.on_recalled(recalled)
+            recalled.clear()
+
+    def fire_handler_timer(self, now: float) -> bool:
+        """These need no partition, and no room in the batch."""
+        self._at(now)
+        return self._world.handler_timers.fire_next(now)
 
     def on_record(self, record: Record, now: float) -> None:
         self._at(now, record.topic)
         self._size.steps += 1
+        if self.is_new_work(record.topic):
+            self.cpu.note_light_work()
         if record.topic in self._readers:
             for workflow in self._readers[record.topic]:
                 take_in(self._world, workflow, record)
@@ -216,6 +291,7 @@ class Core:
 
     def on_directory_change(self, now: float) -> None:
         self._at(now, "registry")
+        self._scheduler.suspects.on_pardons()
         for partition in self._partitions.values():
             partition.runs.on_directory_change()
 
@@ -228,6 +304,7 @@ class Core:
 
     def on_committed(self, batch: int, now: float) -> None:
         self._at(now)
+        self._away.on_committed(batch)
         waiting = self._world.awaiting_commit
         while waiting and waiting[0][0] <= batch:
             timer = None, "committed", next(self._numbers)
@@ -247,6 +324,7 @@ class Core:
             self._quarantine.next_turn()
         if not self._quarantine.is_trying_suspects:
             self._scheduler.dispatch(len(self._partitions) / self._world.layout.partitions)
+        self.condition.look_for_suspects()
 
     def take_effects(self) -> Effects:
         self._size.count(self._world.effects)

@@ -2,7 +2,7 @@
 
 A host does only I/O. It hands over what it has polled, lets the node take steps, carries out the
 effects, and writes each transaction whole. If a write fails, memory is ahead of Kafka, and the host
-must throw the node away. The Kafka host, the test kit and the simulator all drive this one class,
+must call `recover`. The Kafka host, the test kit and the simulator all drive this one class,
 so what the simulator proves holds for the order that real workers use.
 
 Old work goes before new: otherwise a backlog would open runs faster than they can end. What is on
@@ -42,6 +42,7 @@ T = TypeVar("T")
 @dataclass(slots=True)
 class Transaction:
     number: int = 0
+    size: int = 0  # in bytes, with the replies that go beside it
     records: list[Record] = field(default_factory=list)
     rows: Changes = field(default_factory=dict)
     offsets: dict[Place, int] = field(default_factory=dict)
@@ -60,9 +61,10 @@ class Node:
         table: Table,
         directory: Directory,
         max_batch_bytes: int = MAX_BATCH_BYTES,
+        stopwatch: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self.core = Core(service, layout, table, directory, BatchSize(table, max_batch_bytes))
-        self.serving = False
+        self.batch_size = BatchSize(table, max_batch_bytes)
+        self.core = Core(service, layout, table, directory, self.batch_size, stopwatch)
         self.positions: dict[Place, int] = {}  # of the next record to handle
         self.table = table
         self._layout = layout
@@ -83,6 +85,10 @@ class Node:
         self._fetched: dict[Place, int] = {}
         self._next = Transaction()
         self._is_awaited = self._was_full = False
+
+    @property
+    def serving(self) -> bool:
+        return self.core.is_serving
 
     # Inputs.
 
@@ -167,13 +173,21 @@ class Node:
     def serve(self, now: float) -> None:
         self._catching_up = {p for p in self.positions if not self.core.is_new_work(p.topic)}
         self._catch_up_until = now + CATCH_UP_SECONDS
-        self.serving = True
+        self.core.serve(now)
 
     def stop_serving(self) -> None:
         """What was polled is forgotten. Memory and handlers stay, in case the partitions return."""
-        self.serving = False
+        self.core.stop_serving()
         self._open_work = RecordQueue()
         self._new_work.clear()
+
+    def recover(self, cause: str, now: float) -> None:
+        """After an eviction, or a commit that failed. Fence that commit, and then take over."""
+        self.stop_serving()
+        self.core.recover(cause, now)
+        self.positions, self._next, self._is_awaited = {}, Transaction(), False
+        self._committed = None
+        self._history_read.clear()
 
     def drop(self, number: int) -> None:
         self.core.drop(number)
@@ -182,15 +196,29 @@ class Node:
     # Steps.
 
     def take_turn(self, now: float, most_steps: int) -> bool:
-        """Takes steps, and starts agents. True if it stopped only because of `most_steps`."""
-        if not self.serving:
-            return False
-        if self._was_full:  # or agents would never start while inputs fill every batch
-            self.core.dispatch(now)
-        has_more = all(self.step(now) for _ in range(most_steps))
-        self.core.dispatch(now)
-        self._was_full = self.core.is_batch_full
+        """Takes steps, and starts agents. True if it stopped only to let the host do its I/O."""
+        core = self.core
+        core.begin_turn(now)
+        has_more = False
+        if self.serving:
+            if self._was_full:  # or agents would never start while inputs fill every batch
+                core.dispatch(now)
+            has_more = all(self.step(now) and not core.cpu.must_yield for _ in range(most_steps))
+            has_more |= core.cpu.must_yield
+        self._tend_handlers(now)
+        if self.serving:
+            core.dispatch(now)
+            self._was_full = core.is_batch_full
         return has_more
+
+    def _tend_handlers(self, now: float) -> None:
+        """Leases must be renewed during a rebalance too, and while a commit is slow."""
+        due = self.core.next_due_for_handlers()
+        if not self.serving or (due is not None and due <= now):
+            while self._finished:  # first, so that a handler which ended in time beats its timeout
+                self.core.on_finished(*self._finished.popleft(), now)
+            while self.core.fire_handler_timer(now):
+                pass
 
     def step(self, now: float) -> bool:
         """Gives the core one input. False if none waits, or the batch is full."""
@@ -211,7 +239,9 @@ class Node:
             core.on_finished(*self._finished.popleft(), now)
         elif self._open_work:
             self._handle(self._open_work.take(), now)
-        elif not self._is_catching_up(now) and core.fire_timer(now):
+        elif core.fire_handler_timer(now) or (
+            not self._is_catching_up(now) and core.fire_timer(now)
+        ):
             pass
         else:
             return _take_turns(self._turns, lambda take: take(now))
@@ -219,10 +249,12 @@ class Node:
 
     def next_due(self) -> float | None:
         """When a step will be possible without any further input."""
-        due = self.core.next_due()
-        if due is None or self.core.has_backlog or not self._catching_up:
-            return due
-        return max(due, self._catch_up_until)
+        can_step = self.serving and not self.core.is_batch_full
+        due = self.core.next_due() if can_step else None
+        if due is not None and self._catching_up and not self.core.has_backlog:
+            due = max(due, self._catch_up_until)
+        dues = due, self.core.next_due_for_handlers()
+        return min((each for each in dues if each is not None), default=None)
 
     def _admit(self, now: float) -> bool:
         return self.core.admit_one(now)
@@ -284,6 +316,7 @@ class Node:
     def cut(self, now: float) -> Transaction:
         """Take the effects first. With no offsets, the transaction has nothing to write."""
         transaction, self._next, self._is_awaited = self._next, Transaction(), False
+        transaction.size = self.batch_size.bytes
         transaction.rows, transaction.for_store = self.table.cut(now)
         transaction.floors = {n: each.floor for n, each in self.table.partitions.items()}
         self._add_fence(transaction)

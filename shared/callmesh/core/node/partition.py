@@ -7,6 +7,7 @@ passed on, and never acted on, or two partitions could each run the same id.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from callmesh.core.agents.away import Away
 from callmesh.core.agents.jobs import Jobs
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.node.census import count_dormant
@@ -24,12 +25,15 @@ from callmesh.core.state.sweep import Sweep
 from callmesh.core.state.world import World
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
+    Addressed,
     Answer,
     AnySteering,
     CallClosed,
     Deferrable,
     Failure,
+    Handback,
     Idle,
+    Lease,
     Locate,
     Message,
     Outcome,
@@ -40,6 +44,7 @@ from callmesh.protocol.messages import (
     Signal,
     Source,
     Steering,
+    Tick,
     decode_message,
     secret_fields_in,
 )
@@ -68,6 +73,7 @@ class Partition:
         world: World,
         number: int,
         scheduler: Scheduler,
+        away: Away,
         shared: WorkerRuns,
         standing: Callable[[], Standing],
     ) -> None:
@@ -78,7 +84,7 @@ class Partition:
         self._requests = requests = RequestLog(state)
         self._questions = questions = Questions(state, self._on_question_closed)
         self.deferral = Deferral(state, self.on_record, self._must_wait)
-        self.jobs = Jobs(state, requests, scheduler, questions, shared.lines)
+        self.jobs = Jobs(state, requests, scheduler, away, questions, shared.lines)
         self.runs = Runs(state, requests, questions, shared)
         self.sweep = Sweep(state)
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
@@ -134,29 +140,34 @@ class Partition:
         message = None
         try:
             message = decode_message(record.value)
-            match message:
-                case Reply() | Idle() | Release():
-                    self._on_word_of_call(message, record)
-                case CallClosed():
-                    self._state.delete(row_key("forward", message.call_id))
-                case Locate():
-                    self._locator.on_locate(message)
-                case Query():
-                    self._on_query(message, record)
-                case Answer() if self._forward(message.question_id, record):
-                    pass
-                case _ if self._must_wait(message):
-                    self._defer(message, record)
-                case Request():
-                    self._on_request(message, record)
-                case Answer():
-                    self._on_answer(message, record)
-                case _:
-                    self._steerer.steer(message)
+            self._route(message, record)
         except BadValue as error:
-            capability = message.capability if message else None
+            capability = message.capability if isinstance(message, Addressed | Query) else None
             secret_fields = self._secret_fields_in(message)
             self._world.reject_record(record, _refusal(error), capability, secret_fields)
+
+    def _route(self, message: Message, record: Record) -> None:
+        match message:
+            case Reply() | Idle() | Release():
+                self._on_word_of_call(message, record)
+            case CallClosed():
+                self._state.delete(row_key("forward", message.call_id))
+            case Locate():
+                self._locator.on_locate(message)
+            case Lease() | Handback() | Tick():
+                self.jobs.leasing.on_message(message, record)
+            case Query():
+                self._on_query(message, record)
+            case Answer() if self._forward(message.question_id, record):
+                pass
+            case _ if self._must_wait(message):
+                self._defer(message, record)
+            case Request():
+                self._on_request(message, record)
+            case Answer():
+                self._on_answer(message, record)
+            case _:
+                self._steerer.steer(message)
 
     def _secret_fields_in(self, message: Message | None) -> list[str]:
         if message is None:  # it may have been meant as a request to any of ours
@@ -240,7 +251,7 @@ class Partition:
 
     def _on_request(self, request: Request, record: Record) -> None:
         address = self._address_of(record)
-        arrival = Arrival(request, address, traceparent_of(record), self._state.is_fresh(record))
+        arrival = Arrival(request, address, traceparent_of(record), self._state.age_of(record))
         with self._refusing(arrival):
             check_value(request.input, f"the input of {request.capability}")
             home = self._home_of(request)

@@ -10,6 +10,7 @@ from callmesh.core.state.world import Layout
 from callmesh.protocol.headers import reply_address
 from callmesh.protocol.letters import DeadLetter, FailedCall
 from callmesh.protocol.messages import (
+    Addressed,
     Failure,
     Message,
     Outcome,
@@ -47,7 +48,7 @@ def substitute_for(
         id=digest(service, layout.worker_id, now, number),
         at=now,
         service=service,
-        capability=message.capability if message else None,
+        capability=message.capability if isinstance(message, Addressed) else None,
         failure=Failure(
             kind="undeliverable",
             message=f"the {message.type if message else 'record'} could not be sent: {why}",

@@ -16,9 +16,11 @@ from callmesh.protocol.messages import (
     Answer,
     AnySteering,
     Deferrable,
+    Lease,
     Query,
     Request,
     Signal,
+    Tick,
     decode_message,
 )
 from callmesh.protocol.records import Record
@@ -44,7 +46,7 @@ def take_unread(homes: Homes, record: Record) -> list[Change] | None:
     """None if it must be written to its partition again, for a worker to refuse or pass on."""
     try:
         message = decode_message(record.value)
-        if isinstance(message, Query):
+        if isinstance(message, Query | Lease | Tick):
             return []
         if not isinstance(message, Request | AnySteering):
             return None

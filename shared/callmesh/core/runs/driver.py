@@ -1,5 +1,6 @@
 """Moves a run along its journal: delivers entries, and acts on the commands that come back."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.detached import Detached
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.run import Run
+from callmesh.core.serving import blame
 from callmesh.core.serving.questions import Questions
 from callmesh.core.state.traces import span_of_work
 from callmesh.core.state.world import World
@@ -65,8 +67,10 @@ class Driver:
         self._detached = detached
         self._instances = instances
 
-    def advance(self, run: Run, cause: Cause | None) -> Ending | None:
-        """Delivers the entries that wait, or else `cause` as a new one, until the batch is full."""
+    def advance(
+        self, run: Run, cause: Cause | None, must_stop: Callable[[], bool]
+    ) -> Ending | None:
+        """Delivers the entries that wait, or else `cause` as a new one."""
         journal = run.journal
         # Written once, with its reaction, unless the delivery fails.
         new = None if cause is None else journal.next_entry(cause)
@@ -80,7 +84,7 @@ class Driver:
             while ending is None and (new or journal.has_undelivered):
                 ending = self._step(run, instance, new or journal[journal.delivered])
                 new = None
-                if self._world.is_batch_full:
+                if self._world.is_batch_full or must_stop():
                     break
         except CannotContinue:
             if instance is not None:
@@ -143,12 +147,13 @@ class Driver:
 
     def _step(self, run: Run, instance: Instance, entry: EntryRow) -> Ending | None:
         row, number = run.row, run.journal.delivered
+        entry.at = max(entry.at, instance.loop.now)  # the one before may have been restamped
         try:
             step = deliver(instance, entry, row.revision)
         except NoTimerDue:
             self._forget_timer(run, number)
             return None
-        entry.starts = 0
+        blame.clear(entry)
         entry.reaction = Reaction(
             digest=step.digest,
             commands=step.shown,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from callmesh.core.runs.run import Run
+from callmesh.core.serving import blame
 from callmesh.core.state.world import World
 
 # Twice alone, unlike an agent's once: a takeover has many innocent entries, and each waits for a
@@ -22,12 +23,16 @@ _FIRST_TURN_SIZE = 32
 class Quarantine:
     """Counts a suspect delivery in its entry, and lets it happen once that is committed."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, on_counted: Callable[[], None]) -> None:
         self._world = world
+        self._on_counted = on_counted
         self._repeat_suspects: dict[Run, Callable[[], None]] = {}
         self._in_turn = False
         self._counted: dict[Run, None] = {}  # in this turn, and not yet let out
         self._uncommitted_turns = 0
+
+    def __len__(self) -> int:
+        return sum(run.open for run in (*self._repeat_suspects, *self._counted))
 
     @property
     def is_trying_suspects(self) -> bool:
@@ -55,7 +60,7 @@ class Quarantine:
         for run in self._counted:
             if run.open:
                 entry = run.journal[run.journal.delivered]
-                entry.starts -= 1
+                blame.take_back(entry, self._world.life)
                 run.journal.write(run.journal.delivered, entry)
         self._counted.clear()
 
@@ -77,8 +82,9 @@ class Quarantine:
 
     def _count(self, run: Run) -> None:
         entry = run.journal[run.journal.delivered]
-        entry.starts = max(entry.starts, 1) + 1  # the delivery before the takeover is assumed
+        blame.count(entry, self._world.life)
         run.journal.write(run.journal.delivered, entry)
+        self._on_counted()
 
     def _let_out(self, run: Run, deliver: Callable[[], None]) -> None:
         self._counted.pop(run, None)

@@ -10,7 +10,7 @@ from callmesh.protocol.rows import Line, RunRow
 
 class Run:
     __slots__ = (
-        *("_state", "has_redrives", "id", "in_line", "journal"),
+        *("_state", "has_redrives", "id", "in_line", "is_heavy", "journal"),
         *("key", "partition", "phase", "row", "row_bytes"),
     )
 
@@ -26,6 +26,7 @@ class Run:
             None  # and since when; it is about to leave memory
         )
         self.has_redrives = False  # held calls that go out once it has room
+        self.is_heavy: bool | None = None  # whether its last step here was
         self._state = state
 
     def move(self, move: RunMove) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.detached import Detached
+from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.deadlocks import Deadlocks
 from callmesh.core.runs.driver import Driver
 from callmesh.core.runs.instances import Instances
@@ -54,6 +55,7 @@ class WorkerRuns(NamedTuple):
     quarantine: Quarantine
     room: Room
     lines: Lines
+    cpu: CpuTurns
 
 
 class Runs:
@@ -76,7 +78,7 @@ class Runs:
             state, requests, calls, questions, keys, instances, room, shared.lines, self._residency
         )
         self._driver = Driver(state.world, calls, questions, self.detached, instances)
-        self._stepper = Stepper(self._parts, self._driver, shared.quarantine)
+        self._stepper = Stepper(self._parts, self._driver, shared.quarantine, shared.cpu)
         self._deadlocks = Deadlocks(state, keys, calls, self._residency, self._stepper.closing.fail)
 
     def find(self, message: Addressed) -> RunRow | None:

@@ -8,10 +8,12 @@ and takes its entries later in the order in which they came.
 from functools import partial
 
 from callmesh.core.runs.closing import Closing
+from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.driver import Driver
 from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.quarantine import DELIVERIES_LIMIT, Quarantine
 from callmesh.core.runs.run import Run
+from callmesh.core.serving import blame
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Queued
 from callmesh.core.workflow.commands import Ending
@@ -37,13 +39,16 @@ _TIMER_FIRED = TimerFired()
 
 
 class Stepper:
-    def __init__(self, parts: RunParts, driver: Driver, quarantine: Quarantine) -> None:
+    def __init__(
+        self, parts: RunParts, driver: Driver, quarantine: Quarantine, cpu: CpuTurns
+    ) -> None:
         self.closing = Closing(parts, self.begin)
         self._parts = parts
         self._state = parts.state
         self._world = parts.state.world
         self._driver = driver
         self._quarantine = quarantine
+        self._cpu = cpu
 
     def admit(self, run: Run) -> None:
         """Its turn in the line has come."""
@@ -191,17 +196,46 @@ class Stepper:
             cause = None
         if kept_back:
             self._parts.weigh(run)
-            return
-        starts = journal[journal.delivered].starts if journal.has_undelivered else None
-        if starts is not None and starts >= DELIVERIES_LIMIT:
+        else:
+            self._deliver(run, cause)
+
+    def _deliver(self, run: Run, cause: Cause | None) -> None:
+        starts = self._starts_of_next_entry(run) if run.journal.has_undelivered else 0
+        if starts >= DELIVERIES_LIMIT:
             message = f"{DELIVERIES_LIMIT} workers died while running this workflow"
             self.closing.fail(run, Failure(kind="crashed", message=message))
-        elif starts is not None and (starts or self._state.suspects_input):
+        elif starts:
             self._state.clear_timer("wake", run.key)
             self._quarantine.admit(run, partial(self._advance_unless_paused, run))
             self._parts.weigh(run)
+        elif self._cpu.must_wait(run):
+            self._wait_for_cpu(run, cause)
         else:
             self._advance(run, cause)
+
+    def _starts_of_next_entry(self, run: Run) -> int:
+        entry = run.journal[run.journal.delivered]
+        is_changed = blame.pardon(entry, self._world)
+        if not entry.starts and self._state.suspects_input:
+            blame.assume_first_start(entry, self._state)
+            is_changed = True
+        if is_changed:
+            run.journal.write(run.journal.delivered, entry)
+        return entry.starts
+
+    def _wait_for_cpu(self, run: Run, cause: Cause | None) -> None:
+        if cause:
+            run.journal.append(cause)
+        if run.journal.has_undelivered:
+            self._cpu.line_up(run, partial(self._take_cpu_turn, run))
+            self._parts.weigh(run)
+        else:
+            self.rest(run)
+
+    def _take_cpu_turn(self, run: Run) -> None:
+        if run.open and run.phase != "quarantined":
+            run.journal.restamp_next()
+            self.wake(run, None)
 
     def _advance_unless_paused(self, run: Run) -> None:
         if not run.row.paused:
@@ -214,12 +248,15 @@ class Stepper:
             self.rest(run)
             return
         try:
-            ending = self._driver.advance(run, cause)
+            with self._cpu.timing(run) as has_had_its_turn:
+                ending = self._driver.advance(run, cause, has_had_its_turn)
         except CannotContinue as why:
             self.park(run, str(why))
             return
         if ending is None:
             self.rest(run)
+            if run.journal.has_undelivered and not self._world.is_batch_full:
+                self._wait_for_cpu(run, None)
             return
         try:
             self._parts.keys.save_memory(run, ending.memory_before or {}, ending.memory_after or {})
@@ -242,7 +279,8 @@ class Stepper:
         run.save()
         if run.journal.has_undelivered:  # it came back, so it has killed nobody
             entry = run.journal[run.journal.delivered]
-            run.journal.write(run.journal.delivered, entry.model_copy(update={"starts": 0}))
+            blame.clear(entry)
+            run.journal.write(run.journal.delivered, entry)
         self._state.clear_timer("wake", run.key)
         self._world.event("parked", run.row.request, text=run.row.parked)
         self._parts.warn(run, f"is parked: {run.row.parked}")

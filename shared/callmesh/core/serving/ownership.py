@@ -10,6 +10,7 @@ from callmesh.errors import SetupError
 from callmesh.protocol.rows import OwnerRow
 
 _ORDERS_SET_ASIDE = 1_000_000
+_QUICK_DEATH_SECONDS = 5.0  # about a lease
 
 
 class HistoryNeeded(Exception):
@@ -32,9 +33,18 @@ class Ownership:
             )
         if row.v > 1 and not world.table.has_history:
             raise HistoryNeeded
-        self._state.after_crash = not row.released
+        self._state.lost_life = None if row.released else row.life or "unknown"
         self._inherited_below = row.orders_below or 0
         self.note_order(self._inherited_below)
+        if self._state.after_crash and world.has_leases:
+            self._state.quick_deaths = (row.quick_deaths or 0) + 1
+            self._state.set_timer(
+                "owner", None, world.now + _QUICK_DEATH_SECONDS, self._on_survived
+            )
+
+    def _on_survived(self) -> None:
+        self._state.quick_deaths = 0
+        self.mark(released=False)
 
     def inherited(self, order: int) -> bool:
         """Whether an earlier owner accepted the work with that number."""
@@ -51,7 +61,8 @@ class Ownership:
 
     def mark(self, *, released: bool) -> None:
         self._orders_below = self._last_order + _ORDERS_SET_ASIDE
-        version = 2 if self._state.world.table.has_history else 1
-        self._state.put(
-            "owner", OwnerRow(v=version, released=released, orders_below=self._orders_below)
-        )
+        world = self._state.world
+        row = OwnerRow(released=released, life=world.life, orders_below=self._orders_below)
+        row.quick_deaths = self._state.quick_deaths or None
+        row.v = 2 if world.table.has_history else 1
+        self._state.put("owner", row)

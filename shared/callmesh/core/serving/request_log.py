@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from callmesh.core.serving.early import Early
 from callmesh.core.serving.ownership import Ownership
 from callmesh.core.state.observations import Ended
-from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.partition_state import Age, PartitionState
 from callmesh.core.state.traces import span_of_work
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.letters import FailedCall
@@ -39,7 +39,7 @@ class Arrival:
     request: Request
     address: ReplyAddress | None
     traceparent: str | None
-    is_fresh: bool = False  # written after the takeover, so it did not kill the last owner
+    age: Age = "oldest"
 
 
 class RequestLog:

@@ -1,6 +1,6 @@
 """How much one transaction may hold.
 
-A transaction must end within its timeout, or its worker starts afresh, builds the same one again,
+A transaction must end within its timeout, or its worker recovers, builds the same one again,
 and never gets past it. So a host takes no step once its batch is full, and a batch is at most the
 bound and one step. For that to hold, an input that sets off any amount of work does not do it in a
 loop. It sets a timer for `AT_ONCE` on each piece, and the pieces are then steps of their own.
@@ -23,15 +23,18 @@ class BatchSize:
 
     def __init__(self, rows: Table, max_bytes: int = MAX_BATCH_BYTES) -> None:
         self.steps = 0
+        self.max_bytes = max_bytes
         self._rows = rows
-        self._max_bytes = max_bytes
         self._record_bytes = 0
         self._counted: tuple[Effects | None, int, int, int] = None, 0, 0, 0
 
     def is_full(self, effects: Effects) -> bool:
         self.count(effects)
-        size = self._record_bytes + self._rows.changed_bytes
-        return self.steps >= MAX_BATCH_STEPS or size >= self._max_bytes
+        return self.steps >= MAX_BATCH_STEPS or self.bytes >= self.max_bytes
+
+    @property
+    def bytes(self) -> int:
+        return self._record_bytes + self._rows.changed_bytes
 
     def count(self, effects: Effects) -> None:
         """Adds the records that are new since the last look.

@@ -1,9 +1,20 @@
 """Who serves what: the registry topic, folded."""
 
+from collections import deque
 from difflib import get_close_matches
 
+from callmesh.protocol.limits import MAX_LIVES_TOLD
+from callmesh.protocol.messages import LeasedCall
 from callmesh.protocol.records import Record
-from callmesh.protocol.registry import Heartbeat, Pause, Registration, registry_adapter
+from callmesh.protocol.registry import (
+    Condition,
+    Heartbeat,
+    Pause,
+    Recall,
+    Registration,
+    RegistryEntry,
+    registry_adapter,
+)
 from callmesh.protocol.values import BadValue, parse_value
 
 HEARTBEAT_SECONDS = 3.0
@@ -11,6 +22,8 @@ SILENT_SECONDS = 15.0
 
 _MAX_UNSERVED_REMEMBERED = 1000
 _LEAST_LIKENESS = 0.7
+_MAX_RECALLED = 50_000  # one that is dropped is sent again
+_MAX_CONDITIONS = 1000
 
 
 class Directory:
@@ -26,6 +39,10 @@ class Directory:
         # Workflows that a worker of the own service has too much of: as just heard, and lately.
         self.told_overflowing: set[str] = set()
         self.overflowing: set[str] = set()
+        # Of the own service: see `serving/blame.py` and `agents/away.py`.
+        self.outlived: dict[str, None] = {}
+        self.recalled: deque[LeasedCall] = deque(maxlen=_MAX_RECALLED)
+        self._conditions: dict[str, tuple[Condition, int]] = {}  # by worker, with the offset
         self._own_service = own_service
         self._last_heard: dict[str, Record] = {}
         self._unserved: set[str] = set()
@@ -45,6 +62,9 @@ class Directory:
             entry = parse_value(registry_adapter(), record.value, "a registry record")
         except BadValue:
             return False  # a later release's, or not ours
+        return self._note(key, entry, record)
+
+    def _note(self, key: str, entry: RegistryEntry, record: Record) -> bool:
         match entry:
             case Registration():
                 # Last in the mapping is last in the log, whatever the writers' clocks said.
@@ -63,7 +83,23 @@ class Directory:
                 return self._hear(entry.service, record)
             case Pause():
                 self.paused.add(entry.capability)
+            case Condition():
+                return self._note_condition(entry, record.offset)
+            case Recall():
+                self.recalled += entry.calls if entry.service == self._own_service else []
+                return False
         return True
+
+    def conditions(self, now: float) -> list[Condition]:
+        """Of the workers that are recovering or isolating suspects. They repeat it meanwhile."""
+        # The latest of each kind: a worker that a suspect has killed never takes its word back.
+        latest = {
+            (condition.service, condition.recovering is None): condition
+            for condition, offset in self._conditions.values()
+            # With every worker down, nobody moves `silent_before`.
+            if offset >= self.silent_before and condition.at > now - 4 * SILENT_SECONDS
+        }
+        return list(latest.values())
 
     def notice_silence(self) -> bool:
         """Call when the registry has been read to its end. Whether `silent` has changed."""
@@ -117,6 +153,19 @@ class Directory:
         was_silent = service in self.silent
         self.silent.discard(service)
         return was_silent
+
+    def _note_condition(self, condition: Condition, offset: int) -> bool:
+        """Whether it names a life of the own service that was not known to be outlived."""
+        self._conditions.pop(condition.worker, None)
+        if condition.notes:
+            self._conditions[condition.worker] = condition, offset
+        if len(self._conditions) > _MAX_CONDITIONS:
+            del self._conditions[next(iter(self._conditions))]
+        if condition.service != self._own_service:
+            return False
+        news = [life for life in condition.outlived if life not in self.outlived]
+        self.outlived = dict.fromkeys([*self.outlived, *news][-MAX_LIVES_TOLD:])
+        return bool(news)
 
     def _choose(self, capability: str) -> None:
         self._suggestions.clear()

@@ -26,6 +26,8 @@ class Effects:
     # Sent at once, and delivered before that transaction commits. A repeat is harmless.
     eager_replies: list[Record] = field(default_factory=list)
     eager_events: list[Record] = field(default_factory=list)
+    # Sent at once, whether or not the worker serves. The core repeats any that must arrive.
+    announcements: list[Record] = field(default_factory=list)
     # Sent after it commits: someone else's topic must not be able to fail a transaction.
     outside_replies: list[Record] = field(default_factory=list)
     begin: list[Begin] = field(default_factory=list)

@@ -70,6 +70,7 @@ class Census:
     full: list[Full] = field(default_factory=list)
     reading_history: int = 0  # partitions
     questions: int = 0
+    suspects: int = 0
     partitions: int = 0
 
     def note_wait(self, capability: str, seconds: float) -> None:

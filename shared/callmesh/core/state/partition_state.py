@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from callmesh.core.state.world import World
 from callmesh.protocol.base import Versioned
@@ -13,6 +13,11 @@ R = TypeVar("R", bound=Versioned)
 
 # Whatever killed the last owner came just after its last commit, so it comes up again at once.
 _SUSPECT_SECONDS = 2.0
+# A worker that keeps up has committed whatever it read longer ago than this.
+_UNCOMMITTED_SECONDS = 1.0
+
+# When a record was written: just after the last owner's last commit, later, or after the takeover.
+Age = Literal["oldest", "unread", "fresh"]
 
 
 class PartitionState:
@@ -20,9 +25,15 @@ class PartitionState:
         self.world = world
         self.partition = partition
         self.table = world.table.partitions[partition]
-        self.after_crash = False
+        self.lost_life: str | None = None  # the last owner, if it did not let go in good order
+        self.quick_deaths = 0
         self.first_ends: dict[Place, int] = {}  # no earlier owner has seen a record past these
+        self._first_written: dict[Place, float] = {}
         self._suspect_until: dict[str, float] = {}
+
+    @property
+    def after_crash(self) -> bool:
+        return self.lost_life is not None and not self.world.was_outlived(self.lost_life)
 
     @property
     def suspects_input(self) -> bool:
@@ -32,8 +43,12 @@ class PartitionState:
         now = self.world.now
         return now < self._suspect_until.setdefault(self.world.cause, now + _SUSPECT_SECONDS)
 
-    def is_fresh(self, record: Record) -> bool:
-        return record.place in self.first_ends and record.offset >= self.first_ends[record.place]
+    def age_of(self, record: Record) -> Age:
+        place = record.place
+        if place in self.first_ends and record.offset >= self.first_ends[place]:
+            return "fresh"
+        first = self._first_written.setdefault(place, record.timestamp)
+        return "oldest" if record.timestamp <= first + _UNCOMMITTED_SECONDS else "unread"
 
     def get(self, key: str, row_type: type[R]) -> R | None:
         value = self.table.get(key)

@@ -58,6 +58,12 @@ class Table:
             self.partitions[number] = PartitionTable(self, number)
         return self.partitions[number]
 
+    def roll_back(self) -> None:
+        """Leaves only what the store has, which Kafka has committed."""
+        self.partitions.clear()
+        self.buffer = WriteBuffer(self.buffer.store)
+        self._forget_changes()
+
     def forget_unowned(self, current_before: float) -> None:
         """Deletes the copies of partitions that moved away long ago. Only between transactions."""
         number = 0
@@ -93,8 +99,11 @@ class Table:
         fenced = {number for _, number, _ in changes}
         for number in self.touched:
             self.partitions[number].add_checkpoints(batch, now if number in fenced else None)
-        self.changes, self.changed_bytes, self._created, self.touched = {}, 0, set(), set()
+        self._forget_changes()
         return changes, batch
+
+    def _forget_changes(self) -> None:
+        self.changes, self.changed_bytes, self._created, self.touched = {}, 0, set(), set()
 
     def flush(self, batch: StoreBatch, written_up_to: Mapping[Part, int]) -> None:
         """`written_up_to` has the offsets just past the transaction's rows, where known."""

@@ -44,6 +44,7 @@ class Layout:
     agent_queue: int = 256  # in memory, for each agent; more if it runs more at once
     max_deferred: int = 10_000
     sweep_after: int = 5000  # records of a state topic, at the least
+    lease_ticks: int = 5  # see `agents/leases.py`; with 0, a handler ends with its partition
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
 
     def entry_of(self, keyed_workflow: str) -> int:
@@ -67,7 +68,11 @@ class World:
         self.timers = Timers()
         # For what is on disk. A million can be due at once, so they take turns with new work.
         self.chores = Timers()
+        # For what goes on while the worker has no partition, or its batch is full.
+        self.handler_timers = Timers()
         self.effects = Effects()
+        self.is_serving = False
+        self.recoveries = 0
         self.now = 0.0
         self.cause = ""  # where the input being handled came from: a topic, timers or a restore
         self.batch = 0
@@ -77,6 +82,23 @@ class World:
     @property
     def is_batch_full(self) -> bool:
         return self._size.is_full(self.effects)
+
+    @property
+    def has_leases(self) -> bool:
+        """In format 1, a worker may lack the right to send them, and its peers may refuse them."""
+        return self.table.has_history and self.layout.lease_ticks > 0
+
+    @property
+    def life(self) -> str:
+        """Names this worker from its last recovery to its next."""
+        return f"{self.layout.worker_id}.{self.recoveries}"
+
+    def is_own(self, life: str) -> bool:
+        return life.rpartition(".")[0] == self.layout.worker_id
+
+    def was_outlived(self, life: str) -> bool:
+        """Whether that life is known to have ended in a recovery, and not in a death."""
+        return life in self.directory.outlived or (self.is_own(life) and life != self.life)
 
     def pace(self, timer: TimerId, action: Callable[[], object]) -> None:
         """Runs `action` now, or first thing in the next batch if this one is full."""

@@ -87,6 +87,16 @@ class Journal:
     def append(self, cause: Cause) -> None:
         self.write(self.length, self.next_entry(cause))
 
+    def restamp_next(self) -> None:
+        """Moves the next entry to now, so that the timers it sets lose no time to its wait.
+
+        Not past a timer that is due, or the entry would come after it.
+        """
+        if self.has_undelivered and (self.wake_at is None or self.wake_at > self._state.world.now):
+            entry = self[self.delivered]
+            entry.at = self._last_at = max(self._last_at, self._state.world.now)
+            self.write(self.delivered, entry)
+
     def move_to(self, changelog: Changelog) -> None:
         """A big one stays with the open work, because a move is one step."""
         if changelog == "history" and self.size > _MAX_MOVED_BYTES:

@@ -1,0 +1,92 @@
+"""A job in memory, the queue that it waits in, and the execution that it is part of."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from callmesh.definitions import AgentDefinition
+from callmesh.protocol.messages import Addressed, LeasedCall, Outcome
+from callmesh.protocol.registry import Registration
+from callmesh.protocol.rows import JobRow, row_key
+
+MAX_OPEN_JOBS = 50_000
+MAX_OPEN_BYTES = 64_000_000
+
+
+class JobOwner(Protocol):
+    def save(self, job: "Job") -> None: ...
+
+    def on_outcome(self, job: "Job", outcome: Outcome) -> None:
+        """Its handler has returned, or has run out of time."""
+
+    def finish(self, job: "Job", outcome: Outcome) -> None:
+        """Ends an attempt for which no handler has an outcome."""
+
+    def expire(self, job: "Job") -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    owner: JobOwner
+    partition: int
+    key: str
+    row: JobRow
+    size: int
+    agent: "AgentQueue | None" = None
+    running: "Running | None" = None
+    is_leased: bool = False  # it is in no queue, because an errand may be running it
+    ran_at_last_death: bool = False
+    queued_at: float = 0.0
+    ready_since: float | None = None  # if later than its acceptance
+
+
+class Awaiting(Protocol):
+    """Takes the outcome of a job that has left its partition."""
+
+    def on_outcome(self, outcome: Outcome) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Running:
+    """One execution of a handler. It holds its slot until the host reports its end."""
+
+    id: str
+    agent: "AgentQueue"
+    # In the order of the handler's inputs. None is in the place of one that is no longer wanted.
+    places: list[Job | Awaiting | None]
+    begun_at: float | None = None
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [place for place in self.places if isinstance(place, Job)]
+
+    @property
+    def is_wanted(self) -> bool:
+        return any(self.places)
+
+    def replace(self, old: Job | Awaiting, new: Awaiting | None) -> None:
+        self.places[self.places.index(old)] = new
+
+
+@dataclass(eq=False, slots=True)
+class AgentQueue:
+    definition: AgentDefinition
+    waiting: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    open_jobs: int = 0
+    open_bytes: int = 0
+    slots_used: int = 0
+    next_start: float | None = None
+    adopted_from: Registration | None = None
+
+    def has_long_queue(self, least: int) -> bool:
+        at_once = self.definition.concurrency * (self.definition.batch_size or 1)
+        return len(self.waiting) >= max(at_once, least) + at_once * (not self.slots_used)
+
+    @property
+    def is_at_bound(self) -> bool:
+        """Jobs that are backing off or leased are in no queue, and count only here."""
+        return self.open_jobs >= MAX_OPEN_JOBS or self.open_bytes >= MAX_OPEN_BYTES
+
+
+def job_key(call: Addressed | LeasedCall) -> str:
+    return row_key("job", call.capability, call.call_id)

@@ -1,0 +1,199 @@
+"""Keeps a partition's jobs from running twice, when a handler has outlived an earlier owner's hold.
+
+A job does not begin while an errand of this worker has it (`away.py`), or while another worker has
+a lease on it (`leases.py`). A worker that lets go in good order marks its running jobs' rows, so
+its successor waits only for those. After an eviction nothing is marked, so it waits for all.
+
+A lease is for one attempt. So an outcome never ends a later attempt, and never counts twice.
+"""
+
+from typing import Protocol
+
+from callmesh.core.agents.away import Away
+from callmesh.core.agents.job import Job, job_key
+from callmesh.core.agents.leases import Leases
+from callmesh.core.agents.scheduler import Scheduler
+from callmesh.core.agents.suspects import DEATHS_OF_A_SUSPECT
+from callmesh.core.serving import blame
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Tick
+from callmesh.protocol.names import partition_of
+from callmesh.protocol.records import Record
+from callmesh.protocol.rows import JobRow
+from callmesh.protocol.values import check_value
+
+_TICKS_FOR_WORD = 2
+_DEATHS_OF_A_CRASH_LOOP = 7  # more than one killer needs
+
+
+class PartitionJobs(Protocol):
+    def find(self, message: LeasedCall) -> JobRow | None: ...
+    def in_memory(self, key: str) -> Job | None: ...
+    def load(self, key: str) -> Job | None: ...
+    def resume(self, job: Job) -> None: ...
+    def finish(self, job: Job, outcome: Outcome) -> None: ...
+    def save(self, job: Job) -> None: ...
+
+
+class Leasing:
+    def __init__(
+        self, state: PartitionState, scheduler: Scheduler, away: Away, jobs: PartitionJobs
+    ) -> None:
+        self._state = state
+        self._world = state.world
+        self._scheduler = scheduler
+        self._away = away
+        self._jobs = jobs
+        self._leases = Leases(state, self._on_lapsed)
+
+    # Taking over.
+
+    def on_restored(self, key: str, row: JobRow) -> None:
+        # A suspect does not wait, so that all partitions' suspects are there to be put in order.
+        may_be_running = self._state.lost_life is not None and row.starts < DEATHS_OF_A_SUSPECT
+        if (row.leased or may_be_running) and not self._away.find(key, row.request.turn):
+            self._leases.grant(key, row.request.turn)
+
+    @property
+    def is_in_crash_loop(self) -> bool:
+        """New work must then wait too, or it would kill each owner before any lease had lapsed."""
+        return self._state.quick_deaths >= _DEATHS_OF_A_CRASH_LOOP
+
+    def wait_for_word(self, key: str, row: JobRow) -> None:
+        """For a job with no row: only the first moments after a takeover are spent on that."""
+        ticks = self._world.layout.lease_ticks if self.is_in_crash_loop else _TICKS_FOR_WORD
+        ticks -= self._leases.ticks
+        is_early = self._state.lost_life is not None and ticks > 0
+        if is_early and not self._leases.covers(key, row.request.turn):
+            self._leases.grant(key, row.request.turn, ticks)
+
+    def holds(self, job: Job) -> bool:
+        """Whether the job must not begin. It may have ended instead."""
+        turn = job.row.request.turn
+        errand = self._away.find(job.key, turn)
+        job.is_leased = errand is not None or self._leases.covers(job.key, turn)
+        if not job.is_leased:
+            job.row.leased = None
+            return False
+        if errand and errand.outcome:
+            self._apply(job, errand.outcome)
+        return True
+
+    # Letting go.
+
+    def release(self, job: Job) -> None:
+        """For the last commit of an owner that lets go in good order."""
+        row, running = job.row, job.running
+        if running and running.begun_at is None:
+            self._leave_queue(job)
+            blame.take_back(row, self._world.life)
+            row.spending = False
+            self._jobs.save(job)
+            self._scheduler.enqueue(job)
+            return
+        self._scheduler.suspects.end_turn(job)
+        self.detach(job)
+        if job.is_leased and self._world.has_leases and not row.leased:
+            row.leased = True
+            self._jobs.save(job)
+        # Without a lease, nobody would ever say that this start was harmless.
+        elif running and not self._world.has_leases and blame.take_back(row, self._world.life):
+            self._jobs.save(job)
+
+    def detach(self, job: Job) -> None:
+        if job.running and job.running.begun_at is not None:
+            self._away.adopt(job, job.running)
+            job.is_leased = True
+
+    def drop(self) -> None:
+        self._leases.drop()
+
+    # Outcomes.
+
+    def on_outcome(self, job: Job, outcome: Outcome) -> None:
+        if self._world.is_batch_full:
+            job.is_leased = True
+            self._away.keep(job, outcome)
+        else:
+            self._apply(job, outcome)
+
+    def take_outcome(self, call: LeasedCall, outcome: Outcome) -> bool:
+        """False if no job is at that attempt."""
+        row = self._jobs.find(call)
+        job = self._jobs.load(job_key(call)) if row and row.request.turn == call.turn else None
+        if job is not None:
+            self._leave_queue(job)
+            self._apply(job, outcome)
+        return job is not None
+
+    def is_over(self, call: LeasedCall) -> bool:
+        """Not for a call with no row: its request may be unread, or deferred."""
+        if (row := self._jobs.find(call)) is None:
+            return False
+        return row.request.turn >= call.turn if row.outcome else row.request.turn > call.turn
+
+    def on_attempt_over(self, job: Job) -> None:
+        request = job.row.request
+        job.is_leased, job.row.leased = False, None
+        self._away.end(job.key, request.turn)
+        if self._leases.end(job.key):
+            self._leases.recall(LeasedCall.of(request))
+
+    def on_turn_changed(self, job: Job) -> None:
+        """A later try has joined the job, so whoever runs the earlier one will be recalled."""
+        if job.is_leased:
+            self._jobs.resume(job)
+
+    def _apply(self, job: Job, outcome: Outcome) -> None:
+        self._away.note_applied(job, outcome)
+        self._jobs.finish(job, outcome)
+
+    # Messages.
+
+    def on_message(self, message: Lease | Handback | Tick, record: Record) -> None:
+        match message:
+            case Tick():
+                self._leases.on_tick(message)
+            case Handback():
+                self._on_handback(message, record)
+            case Lease() if not self._world.is_own(message.life):
+                for call in message.calls:
+                    self._on_renewal(call)
+
+    def _on_renewal(self, call: LeasedCall) -> None:
+        if self.is_over(call):
+            self._leases.recall(call)
+            return
+        key = job_key(call)
+        self._leases.grant(key, call.turn)
+        job = self._jobs.in_memory(key)
+        # Once it has begun here too, the first outcome wins.
+        is_queued = job and not job.is_leased and self._scheduler.is_queued(job)
+        if job and is_queued and self._leases.covers(key, job.row.request.turn):
+            self._leave_queue(job)
+            job.is_leased = True
+
+    def _on_handback(self, message: Handback, record: Record) -> None:
+        call, outcome, key = message.call, message.outcome, job_key(message.call)
+        home = partition_of(call.call_id, self._world.layout.partitions)
+        if home != self._state.partition and self._jobs.find(call) is None:  # after a resize
+            self._world.effects.records.append(record._replace(partition=home))
+        elif outcome is not None:
+            check_value(outcome.output, f"the output of {call.capability}")
+            self._leases.end(key)
+            if self.take_outcome(call, outcome) or self.is_over(call):
+                self._leases.recall(call)
+        elif (job := self._jobs.in_memory(key)) and job.row.request.turn == call.turn:
+            self._leases.end(key)
+            if job.is_leased and blame.take_back(job.row, message.life):
+                self._jobs.save(job)
+            self._on_lapsed(key)
+
+    def _on_lapsed(self, key: str) -> None:
+        job = self._jobs.in_memory(key)
+        if job and job.is_leased:
+            self._jobs.resume(job)
+
+    def _leave_queue(self, job: Job) -> None:
+        self._scheduler.remove(job)
+        self._scheduler.add(job)

@@ -1,0 +1,116 @@
+"""Lets runs take turns at the CPU, when their steps are heavy.
+
+A step cannot be interrupted, and all of a worker's I/O waits behind it. So after a heavy one the
+worker rests: it goes on with everything else, and takes no other heavy step for a moment. A light
+run needs several trips to Kafka, so the rest grows while such work keeps coming.
+
+A step's cost is known only afterwards. A run counts as heavy if its last step was, and one with no
+step yet if its workflow's last first step was. Those two kinds, of each workflow, take turns.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from callmesh.core.runs.run import Run
+from callmesh.core.state.world import World
+
+_HEAVY_SECONDS = 0.01
+_LIGHT_SECONDS_PER_TURN = 0.05
+# A rest, as a share of the step before it and in seconds: with nothing else to do, and at most.
+_SHORT_REST = 0.1, 0.03
+_LONG_REST = 0.5, 0.5
+_TRIP_SECONDS = 0.1
+_TIMER = None, "cpu", None
+
+
+class CpuTurns:
+    """`stopwatch` gives the CPU time of the thread that runs the core."""
+
+    def __init__(self, world: World, stopwatch: Callable[[], float]) -> None:
+        self._world = world
+        self._stopwatch = stopwatch
+        self._lines: dict[tuple[str, bool], dict[Run, Callable[[], None]]] = {}
+        self._heavy_at_first: set[str] = set()  # workflows
+        self._in_turn: Run | None = None
+        # Since the host last had control.
+        self._heavy_seconds = self._light_seconds = 0.0
+        self._rest_until = self._longest_rest_until = 0.0
+
+    @property
+    def must_yield(self) -> bool:
+        return self._heavy_seconds > 0 or self._light_seconds >= _LIGHT_SECONDS_PER_TURN
+
+    def on_host_returned(self) -> None:
+        """The rest begins now, because the core cannot tell when the step ended."""
+        if seconds := self._heavy_seconds:
+            self._rest_until, self._longest_rest_until = (
+                self._world.now + min(seconds * share, most)
+                for share, most in (_SHORT_REST, _LONG_REST)
+            )
+            self._set_timer()
+        self._heavy_seconds = self._light_seconds = 0.0
+
+    def note_light_work(self) -> None:
+        if (now := self._world.now) < self._longest_rest_until:
+            self._rest_until = min(now + _TRIP_SECONDS, self._longest_rest_until)
+            self._set_timer()
+
+    def must_wait(self, run: Run) -> bool:
+        if run is self._in_turn:
+            return False
+        if run in self._lines.get(_line_of(run), ()):
+            return True
+        is_heavy = run.id[0] in self._heavy_at_first if run.is_heavy is None else run.is_heavy
+        is_busy = self._lines or self._heavy_seconds or self._world.now < self._rest_until
+        return is_heavy and bool(is_busy)
+
+    def line_up(self, run: Run, take_turn: Callable[[], None]) -> None:
+        self._lines.setdefault(_line_of(run), {})[run] = take_turn
+        self._set_timer()
+
+    def leave(self, run: Run) -> None:
+        if (line := self._lines.get(_line_of(run))) is not None:
+            line.pop(run, None)
+            if not line:
+                del self._lines[_line_of(run)]
+
+    @contextmanager
+    def timing(self, run: Run) -> Iterator[Callable[[], bool]]:
+        """Yields a function that says whether the run has had its turn."""
+        self.leave(run)
+        began = self._stopwatch()
+        try:
+            yield lambda: self._stopwatch() - began >= _HEAVY_SECONDS
+        finally:
+            self._note_step(run, self._stopwatch() - began)
+
+    def _note_step(self, run: Run, seconds: float) -> None:
+        is_heavy = seconds >= _HEAVY_SECONDS
+        if run.is_heavy is None:
+            (self._heavy_at_first.add if is_heavy else self._heavy_at_first.discard)(run.id[0])
+        run.is_heavy, self._in_turn = is_heavy, None
+        if is_heavy:
+            self._heavy_seconds += seconds
+        else:
+            self._light_seconds += seconds
+            self.note_light_work()
+
+    def _set_timer(self) -> None:
+        when = max(self._rest_until, self._world.now) if self._lines else None
+        self._world.timers.set(_TIMER, when, self._give_turn)
+
+    def _give_turn(self) -> None:
+        if self._lines and not self._heavy_seconds:
+            kind = next(iter(self._lines))
+            line = self._lines[kind] = self._lines.pop(kind)
+            run, take_turn = next(iter(line.items()))
+            self.leave(run)
+            self._in_turn = run
+            take_turn()
+            self._in_turn = None
+        if not self._heavy_seconds:  # or the rest will set it
+            self._set_timer()
+
+
+def _line_of(run: Run) -> tuple[str, bool]:
+    return run.id[0], run.is_heavy is None
