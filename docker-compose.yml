@@ -12,6 +12,7 @@ x-container: &container
 x-settings: &settings
   CALLMESH_BROKERS: kafka:19092
   CALLMESH_CREATE_TOPICS: "false"
+  CALLMESH_GRACE: "300"  # the default attempt_timeout; a worker with no call running stops at once
   CALLMESH_TRIAGE_HELPDESK_URL: http://helpdesk:8377
   CALLMESH_TRIAGE_EXTERNAL_URL: http://external-agent:8378/consult
 
@@ -26,7 +27,7 @@ x-worker: &worker
   depends_on:
     provision: {condition: service_completed_successfully}
   volumes: ["state:/opt/callmesh/state"]  # a cache of Kafka; each worker locks a folder of its own
-  stop_grace_period: 35s  # handlers get 25, and then the worker hands over
+  stop_grace_period: 320s  # CALLMESH_GRACE, and time to send the last outcomes
   healthcheck:
     <<: *health
     test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9464/readyz')"]

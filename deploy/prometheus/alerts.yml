@@ -17,6 +17,12 @@ groups:
         annotations:
           summary: "A worker of {{ $labels.service }} keeps starting afresh. Its log has the cause."
 
+      - alert: CallmeshWorkerKeepsRecovering
+        expr: max by (service) (increase(callmesh_recoveries_total[10m])) >= 5
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.service }} keeps losing Kafka. Its log has the cause."
+
       - alert: CallmeshDeadLetters
         expr: sum by (service) (increase(callmesh_dead_letters_total[15m])) > 0
         labels: {severity: warning}

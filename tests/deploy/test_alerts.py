@@ -12,6 +12,7 @@ LABELS = 'service="s",capability="c"'
 HEALTHY = {
     f"callmesh_ready{{{LABELS}}}": "1x30",
     f"callmesh_fresh_starts{{{LABELS}}}": "3x30",  # long ago
+    f"callmesh_recoveries_total{{{LABELS}}}": "0x25 2x4",  # one pause of the broker
     f"callmesh_dead_letters_total{{{LABELS}}}": "4x30",
     f'callmesh_runs_total{{{LABELS},outcome="completed"}}': "0+100x30",
     f'callmesh_runs_total{{{LABELS},outcome="failed"}}': "0+1x30",
@@ -31,6 +32,7 @@ FAULTS = [
     ("CallmeshServiceDown", "callmesh_ready", "1x10 stale"),
     ("CallmeshServiceDown", "callmesh_ready", "1x10 0x19"),
     ("CallmeshWorkerKeepsRestarting", "fresh_starts", "0+1x30"),
+    ("CallmeshWorkerKeepsRecovering", "recoveries", "0+1x30"),
     ("CallmeshDeadLetters", "dead_letters", "0x25 1x4"),
     ("CallmeshRunsFailing", '"failed"', "0+10x30"),
     ("CallmeshRunsHeld", '"held"', "1x30"),

@@ -13,7 +13,7 @@ defaults:
   image: ""  # required: the Dockerfile's image, in your registry
   imagePullPolicy: IfNotPresent
   replicas: 1
-  grace: 25      # seconds that handlers get after SIGTERM
+  grace: 300     # seconds that handlers get after SIGTERM: at least your longest attempt_timeout
   env: {}        # values are templates
   secrets: []    # Secrets whose keys become variables, such as CALLMESH_KAFKA_SASL_PASSWORD
   kafkaFiles: "" # a Secret of certificates and keys, mounted at /etc/kafka

@@ -29,7 +29,7 @@ labels:
 # Or a Service named callmesh-x would set variables that begin with CALLMESH_.
 enableServiceLinks: false
 automountServiceAccountToken: false
-terminationGracePeriodSeconds: {{ add $settings.grace 10 }}
+terminationGracePeriodSeconds: {{ add $settings.grace 20 }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001
