@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale demo test test-full test-newest simulate chaos chaos-controls drills lint schemas lock
+.PHONY: setup bench bench-scale demo test test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint schemas lock
 
 setup: .venv/.installed
 
@@ -54,7 +54,7 @@ test-newest: | $(UV)
 	mv $@.part $@
 
 # The long proofs. Each takes minutes.
-simulate chaos chaos-controls drills: export PYTHONPATH := tests
+simulate chaos chaos-controls drills drills-long-calls: export PYTHONPATH := tests
 
 SEEDS ?= 100000
 FIRST ?= 0
@@ -74,6 +74,10 @@ drills: setup
 	$(BIN)/python -m chaos.drill_backlog
 	$(BIN)/python -m chaos.drill_broker
 	$(BIN)/python -m chaos.drill_outage
+
+# DRILLS="deploy killer" chooses among them.
+drills-long-calls: setup
+	$(BIN)/python -m chaos.long_calls $(DRILLS)
 
 lint: setup
 	$(BIN)/ruff check .

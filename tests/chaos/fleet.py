@@ -26,7 +26,15 @@ def clean_environment() -> dict[str, str]:
 
 
 class Fleet:
-    def __init__(self, address: str, namespace: str, folder: Path, env: dict[str, str]) -> None:
+    def __init__(
+        self,
+        address: str,
+        namespace: str,
+        folder: Path,
+        env: dict[str, str],
+        module: str = "chaos.workload",
+    ) -> None:
+        self._module = module
         self.admin = AdminClient(topics.config(address))
         self.workers: dict[str, list[Child]] = {service: [] for service in SERVICES}
         self._namespace, self._folder = namespace, folder
@@ -48,9 +56,9 @@ class Fleet:
     def everyone(self) -> list[Child]:
         return [worker for workers in self.workers.values() for worker in workers]
 
-    def start(self, service: str) -> None:
+    def start(self, service: str, *flags: str) -> Child:
         name = f"{service}-{next(self._numbers)}"
-        command = [sys.executable, "-m", "callmesh", "worker", f"chaos.workload:{service}"]
+        command = [sys.executable, "-m", "callmesh", "worker", f"{self._module}:{service}", *flags]
         log = self._folder / f"{name}.log"
         idle = self._idle_disks[service]
         disk = idle.pop() if idle else self._folder / f"disk-of-{name}"
@@ -59,6 +67,7 @@ class Fleet:
         )
         self.workers[service].append(worker)
         self._disks[worker] = disk
+        return worker
 
     def wipe_disk(self, worker: Child) -> None:
         self._wipe(self._disks[worker])
@@ -100,9 +109,15 @@ class Fleet:
 
     def fresh_starts(self) -> Counter[str]:
         """Why workers re-executed themselves, by their own account."""
+        return self._causes_of("starting afresh")
+
+    def recoveries(self) -> Counter[str]:
+        return self._causes_of("recovering")
+
+    def _causes_of(self, what: str) -> Counter[str]:
         logs = (log for service in SERVICES for log in self._folder.glob(f"{service}-*.log"))
         text = "".join(log.read_text() for log in logs)
-        causes = re.findall(r"starting afresh: (.*)", text)
+        causes = re.findall(f"{what}: (.*)", text)
         return Counter(re.sub(r"\d+", "N", cause)[:100] for cause in causes)
 
     def _serving(self, name: str) -> set[int]:
@@ -111,7 +126,9 @@ class Fleet:
         with (self._folder / f"{name}.log").open("rb") as log:
             log.seek(read)
             news = b"".join(log.read().rpartition(b"\n")[:2])
-        for numbers in re.findall(rb"serving partitions \[(.*)\]|starting afresh", news):
+        for numbers in re.findall(
+            rb"serving partitions \[(.*)\]|starting afresh|recovering:", news
+        ):
             serving = set(map(int, re.findall(rb"\d+", numbers)))
         self._followed[name] = read + len(news), serving
         return serving

@@ -100,6 +100,8 @@ def _report(planned: list, faults: Faults, rig: Rig) -> None:
     say(f"{rig.fleet.wiped} disks were wiped")
     for cause, count in rig.fleet.fresh_starts().most_common():
         say(f"Workers started afresh {count} times for: {cause}")
+    for cause, count in rig.fleet.recoveries().most_common():
+        say(f"Workers recovered {count} times from: {cause}")
     for service, seconds in faults.recoveries.items():
         if seconds:
             say(f"Killed {service}, seconds to serve again: {_summary(seconds)}")
