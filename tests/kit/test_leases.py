@@ -116,6 +116,17 @@ def test_a_failure_counts_once_however_often_it_is_handed_back():
     assert (fleet.endings, fleet.starts) == ({"long": None}, {"long": 2})
 
 
+def test_a_late_outcome_of_one_attempt_does_not_end_the_lease_on_the_next():
+    fleet, first = with_a_call_running(retry=Retry(attempts=2, backoff=0))
+    second = moves(fleet, first)
+    first.host.follow_registry = lambda: False
+    first.finish("long", ERROR)
+    assert fleet.run(2, until=lambda: second.running)
+    third = moves(fleet, second)
+    second.die()
+    assert fleet.run(2 * LEASE_SECONDS, until=lambda: third.running)
+
+
 def test_it_keeps_its_slot():
     fleet, first = with_a_call_running({"concurrency": 1})
     is_lost_and_comes_back(fleet, first)

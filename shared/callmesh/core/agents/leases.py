@@ -7,7 +7,7 @@ stalled broker, or an open transaction that hides later records, would end every
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -36,7 +36,8 @@ class Leases:
         self._is_ticking = False
         self._awaited: str | None = None
         self._numbers = itertools.count()
-        self._recalls: dict[int, list[LeasedCall]] = {}  # by the batch that must commit first
+        # By the batch that must commit first.
+        self._recalls: dict[int, dict[Hashable, LeasedCall]] = {}
 
     def covers(self, key: str, turn: Turn) -> bool:
         return key in self._leases and self._leases[key].turn == turn
@@ -49,8 +50,9 @@ class Leases:
             self._is_ticking = True
             self._send_tick()
 
-    def end(self, key: str) -> bool:
-        return self._leases.pop(key, None) is not None
+    def end(self, key: str, turn: Turn) -> bool:
+        """Whether that attempt had a lease. A job may be waiting for another attempt's to lapse."""
+        return self.covers(key, turn) and bool(self._leases.pop(key))
 
     def on_tick(self, tick: Tick) -> None:
         if tick.id != self._awaited:
@@ -66,7 +68,7 @@ class Leases:
         batch = self._world.batch
         if batch not in self._recalls:
             self._world.after_commit(partial(self._send_recalls, batch))
-        self._recalls.setdefault(batch, []).append(call)
+        self._recalls.setdefault(batch, {})[call.capability, call.call_id, call.turn] = call
 
     def drop(self) -> None:
         self._recalls.clear()
@@ -84,7 +86,7 @@ class Leases:
         world.effects.records.append(Record(topic, self._state.partition, b"tick", value.encode()))
 
     def _send_recalls(self, batch: int) -> None:
-        world, calls = self._world, self._recalls.pop(batch, [])
+        world, calls = self._world, list(self._recalls.pop(batch, {}).values())
         for at in range(0, len(calls), MAX_CALLS_PER_LEASE):
             recall = Recall(service=world.service.name, calls=calls[at : at + MAX_CALLS_PER_LEASE])
             record = Record(world.topics.registry, 0, recall.key.encode(), recall.encode())

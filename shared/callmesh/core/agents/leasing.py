@@ -136,7 +136,7 @@ class Leasing:
         request = job.row.request
         job.is_leased, job.row.leased = False, None
         self._away.end(job.key, request.turn)
-        if self._leases.end(job.key):
+        if self._leases.end(job.key, request.turn):
             self._leases.recall(LeasedCall.of(request))
 
     def on_turn_changed(self, job: Job) -> None:
@@ -180,11 +180,10 @@ class Leasing:
             self._world.effects.records.append(record._replace(partition=home))
         elif outcome is not None:
             check_value(outcome.output, f"the output of {call.capability}")
-            self._leases.end(key)
             if self.take_outcome(call, outcome) or self.is_over(call):
                 self._leases.recall(call)
         elif (job := self._jobs.in_memory(key)) and job.row.request.turn == call.turn:
-            self._leases.end(key)
+            self._leases.end(key, call.turn)
             if job.is_leased and blame.take_back(job.row, message.life):
                 self._jobs.save(job)
             self._on_lapsed(key)
