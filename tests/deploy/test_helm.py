@@ -1,5 +1,6 @@
 """The chart, as far as it can be checked without a cluster."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from callmesh import Service
 from callmesh.loading import load_service
 from callmesh.settings import Settings
 from manual import blocks
@@ -83,7 +85,9 @@ def test_each_worker_runs_a_real_service_with_settings_that_load(render, monkeyp
         settings = Settings.load()
         assert (settings.brokers, settings.create_topics) == ("kafka:9092", False)
         assert settings.properties == {"message.max.bytes": "10000000"}
-        assert spec["terminationGracePeriodSeconds"] > int(variables(worker)["CALLMESH_GRACE"])
+        grace = int(variables(worker)["CALLMESH_GRACE"])
+        attempt_timeout = inspect.signature(Service.agent).parameters["attempt_timeout"].default
+        assert spec["terminationGracePeriodSeconds"] > grace >= attempt_timeout
         assert worker["readinessProbe"]["httpGet"]["path"] == "/readyz"
         assert worker["resources"]["limits"]["memory"]
     assert len(pod(objects, "provision", "Job")["initContainers"]) == 7

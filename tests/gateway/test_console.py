@@ -1,5 +1,7 @@
 """The console, in real Chromium."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
@@ -135,6 +137,18 @@ def test_the_map_pauses_a_capability_and_a_reader_cannot(visit):
     expect(button(visit("", READER), "Pause add")).to_be_disabled()
     expect(visit("", "wrong").get_by_text("That token was not accepted.")).to_be_visible()
     expect(visit("runs/nothing").get_by_text("there is no run nothing")).to_be_visible()
+
+
+def test_a_notice_shows_while_a_worker_is_recovering(visit, desk):
+    def tell(**condition):
+        about = {"type": "condition", "service": "desk", "worker": "w", "at": time.time()}
+        desk.produce("registry", about | condition, key="condition/desk")
+
+    notice = visit("runs").get_by_text(f"A worker of desk is recovering: {MARKUP}")
+    tell(recovering=MARKUP)
+    expect(notice).to_be_visible()
+    tell()
+    expect(notice).to_be_hidden()
 
 
 def test_a_notice_shows_for_as_long_as_older_records_are_being_indexed(visit):

@@ -1,0 +1,66 @@
+"""Runs take turns at the CPU. A step here costs what its input says, on a fake stopwatch."""
+
+import asyncio
+
+import pytest
+
+from callmesh import Capability, Service
+from kit.fleet import Fleet
+
+heavy, light, other = (Capability(name, str, str) for name in ("heavy", "light", "other"))
+STEP_SECONDS = 2
+
+
+class Scene:
+    def __init__(self):
+        self.cpu_seconds, self.steps = 0.0, []
+        service = Service("desk")
+        for capability in heavy, light, other:
+            service.workflow(capability)(self._workflow)
+        self.fleet = Fleet(service, stopwatch=lambda: self.cpu_seconds)
+        self.fleet.start().take_over()
+
+    async def _workflow(self, ctx, text):
+        for _ in range(3):
+            self.steps.append(text)
+            if text.startswith("heavy"):
+                self.cpu_seconds += STEP_SECONDS
+                self.fleet.log.now += STEP_SECONDS
+            async with asyncio.timeout(STEP_SECONDS + 1):
+                await asyncio.sleep(0.01)
+        return text
+
+    def ask_heavy_runs(self):
+        for number in range(10):
+            self.fleet.ask(f"heavy {number}", heavy)
+
+    def heavy_steps_before_the_end_of(self, text):
+        before = len(self.steps)
+        assert self.fleet.run(60, until=lambda: self.steps.count(text) == 3)
+        return sum(step.startswith("heavy") and step != text for step in self.steps[before:])
+
+
+@pytest.mark.parametrize("heavy_steps_taken", [1, 15])
+def test_a_light_run_waits_for_few_heavy_steps(heavy_steps_taken):
+    scene = Scene()
+    scene.ask_heavy_runs()
+    scene.fleet.run(60, until=lambda: len(scene.steps) >= heavy_steps_taken)
+    scene.fleet.ask("light", light)
+    assert scene.heavy_steps_before_the_end_of("light") <= 1
+
+
+def test_a_heavy_run_does_not_wait_for_all_those_of_another_workflow():
+    scene = Scene()
+    scene.ask_heavy_runs()
+    scene.fleet.ask("heavy alone", other)
+    assert scene.heavy_steps_before_the_end_of("heavy alone") <= 8
+
+
+def test_heavy_runs_end_under_a_stream_of_light_ones_and_their_timeouts_lose_no_time():
+    scene = Scene()
+    scene.ask_heavy_runs()
+    for number in range(200):
+        scene.fleet.ask(f"light {number}", light)
+        scene.fleet.run(0.1)
+    endings = scene.fleet.endings
+    assert [endings.get(f"heavy {number}", "open") for number in range(10)] == [None] * 10
