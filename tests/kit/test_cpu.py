@@ -14,6 +14,7 @@ STEP_SECONDS = 2
 class Scene:
     def __init__(self):
         self.cpu_seconds, self.steps = 0.0, []
+        self.step_began_at, self.lags = {}, []  # how far each step's clock was behind
         service = Service("desk")
         for capability in heavy, light, other:
             service.workflow(capability)(self._workflow)
@@ -23,11 +24,13 @@ class Scene:
     async def _workflow(self, ctx, text):
         for _ in range(3):
             self.steps.append(text)
+            self.step_began_at[text] = self.fleet.log.now
             if text.startswith("heavy"):
                 self.cpu_seconds += STEP_SECONDS
                 self.fleet.log.now += STEP_SECONDS
-            async with asyncio.timeout(STEP_SECONDS + 1):
-                await asyncio.sleep(0.01)
+            began = ctx.now()
+            await asyncio.sleep(0.01)
+            self.lags.append(self.step_began_at.pop(text) - began.timestamp())
         return text
 
     def ask_heavy_runs(self):
@@ -56,7 +59,7 @@ def test_a_heavy_run_does_not_wait_for_all_those_of_another_workflow():
     assert scene.heavy_steps_before_the_end_of("heavy alone") <= 8
 
 
-def test_heavy_runs_end_under_a_stream_of_light_ones_and_their_timeouts_lose_no_time():
+def test_heavy_runs_end_under_a_stream_of_light_ones_and_their_clocks_do_not_lag():
     scene = Scene()
     scene.ask_heavy_runs()
     for number in range(200):
@@ -64,3 +67,4 @@ def test_heavy_runs_end_under_a_stream_of_light_ones_and_their_timeouts_lose_no_
         scene.fleet.run(0.1)
     endings = scene.fleet.endings
     assert [endings.get(f"heavy {number}", "open") for number in range(10)] == [None] * 10
+    assert max(scene.lags) < 0.001

@@ -92,6 +92,17 @@ def test_an_endless_call_is_not_blamed_for_one_killer_after_another():
     assert scene.failures() == dict.fromkeys(killers, "crashed")
 
 
+def test_an_endless_call_is_not_blamed_for_killers_that_spend_and_so_run_only_once():
+    scene = Scene()
+    scene.fleet.ask("long 9999")
+    killers = [f"kills 0 {number}" for number in range(6)]
+    for text in killers:
+        scene.run(10, quick_calls=False)
+        scene.fleet.ask(text, tokens=10)
+    scene.run(60, quick_calls=False)
+    assert scene.failures() == dict.fromkeys(killers, "lost")
+
+
 def test_the_registry_says_that_suspects_are_being_isolated():
     scene = Scene()
     scene.fleet.ask("kills 0")

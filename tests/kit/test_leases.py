@@ -127,6 +127,64 @@ def test_a_late_outcome_of_one_attempt_does_not_end_the_lease_on_the_next():
     assert fleet.run(2 * LEASE_SECONDS, until=lambda: third.running)
 
 
+@pytest.mark.parametrize("successor", ["itself", "another"])
+@pytest.mark.parametrize("lands", [True, False])
+def test_a_retry_is_made_once_when_the_commit_of_its_failure_is_in_doubt(successor, lands):
+    fleet, first = with_a_call_running(retry=Retry(attempts=2, backoff=0))
+    first.commits_hang = True
+    first.finish("long", ERROR)
+    fleet.run(2)
+    if lands:
+        first.host.commit(first.node.cut(fleet.log.now))
+    first.recover()
+    owner = (first if successor == "itself" else fleet.start()).take_over()
+    fleet.run(2 * LEASE_SECONDS)
+    owner.finish("long")
+    fleet.run()
+    assert (fleet.endings, fleet.starts) == ({"long": None}, {"long": 2})
+
+
+def test_a_call_that_has_seen_a_death_is_not_repeated_for_an_eviction():
+    fleet, first = with_a_call_running()
+    first.die()
+    second = fleet.start().take_over()
+    fleet.run(2 * LEASE_SECONDS)
+    second.is_stalled = True
+    fleet.start().take_over()
+    fleet.run(2)
+    second.is_stalled = False
+    second.recover()
+    fleet.run(2 * LEASE_SECONDS)
+    assert fleet.starts == {"long": 2}
+
+
+def test_after_a_death_a_backlog_stays_on_disk_and_behind_the_calls_that_were_open():
+    fleet, first = with_a_call_running({"concurrency": 1}, {"agent_queue": 4})
+    for number in range(100):
+        fleet.ask(f"{number}")
+    fleet.run()
+    first.die()
+    second = fleet.start().take_over()
+    assert fleet.run(2 * LEASE_SECONDS, until=lambda: second.running)
+    assert list(second.running) == ["long"]
+    assert len(second.host.core._partitions[0].jobs._open) < 10
+
+
+def test_a_release_with_many_big_calls_keeps_to_the_bound_of_a_batch():
+    fleet = Fleet(tools(), max_batch_bytes=3000)
+    first = fleet.start().take_over()
+    texts = [f"{number}".ljust(250, "x") for number in range(40)]
+    for text in texts:
+        fleet.ask(text)
+    fleet.run(3)
+    state = fleet.log.partition(fleet.log.topics.of("tools", "state"), 0)
+    before = len(state)
+    moves(fleet, first)
+    assert len(state) - before < 10
+    fleet.run(2 * LEASE_SECONDS)
+    assert fleet.starts == dict.fromkeys(texts, 1)
+
+
 def test_it_keeps_its_slot():
     fleet, first = with_a_call_running({"concurrency": 1})
     is_lost_and_comes_back(fleet, first)

@@ -3,7 +3,6 @@
 from collections import Counter
 
 from callmesh.core.agents.job import job_key
-from callmesh.core.agents.suspects import DEATHS_OF_A_SUSPECT
 from simulation.auditor import require
 
 
@@ -24,15 +23,13 @@ class Repeats:
         self._agent_of[begin.execution] = worker, name
         self._slots[worker, name] += 1
         require(self._slots[worker, name] <= begin.agent.concurrency, name, "has too many running")
-        running = worker.host.core._scheduler._running.get(begin.execution)
-        is_suspect = not running or any(j.row.starts >= DEATHS_OF_A_SUSPECT for j in running.jobs)
         for request in begin.requests:
             attempt = job_key(request), request.turn
             if earlier := self._attempts.pop(attempt, None):
                 first, _, life, batch = earlier
                 is_safe = self._committed.get(life, -1) >= batch
                 require(not is_safe, attempt, "begins again, though", first.name, "has run it")
-            elif world.has_leases and not is_suspect and not worker.is_unheard:
+            elif world.has_leases and not worker.is_unheard:
                 self._attempts[attempt] = worker, begin.execution, world.life, world.batch
 
     def on_committed(self, life, batch):

@@ -111,7 +111,7 @@ class Consumer(base.Consumer):
                 await self._stream(polled.messages)
             if polled.messages or polled.at_end:
                 host.on_polled(polled.at_end)
-            while not host.node.wants_records and not self._leaving:  # noqa: ASYNC110
+            while not (host.node.wants_records or self._leaving or self._interrupted):  # noqa: ASYNC110
                 await asyncio.sleep(_CROWDED_WAIT_SECONDS)
 
     async def _stream(self, messages: list[Any]) -> None:

@@ -321,6 +321,7 @@ class OwnerRow(Versioned):
     type: Literal["owner"] = "owner"
     released: bool = Field(description="It let go in good order")
     life: str | None = Field(default=None, description="A worker's id, and its count of recoveries")
+    unmarked_leases: Literal[True] | None = Field(default=None, description="Any job may be leased")
     quick_deaths: int | None = Field(default=None, description="Owners in a row that soon died")
     orders_below: int | None = Field(default=None, description="No row's `order` has reached this")
     resize: Resize | None = Field(default=None, description="One that has begun, and not ended")

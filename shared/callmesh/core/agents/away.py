@@ -102,8 +102,8 @@ class Away:
             self._uncommitted.popleft()
 
     def on_rolled_back(self) -> None:
-        for _, partition, request, outcome in self._uncommitted:
-            if job_key(request) not in self._errands:  # or a later attempt is running
+        for _, partition, request, outcome in reversed(self._uncommitted):
+            if job_key(request) not in self._errands:  # or a later attempt has one
                 self._on_ended(self._add(partition, request), outcome)
         self._uncommitted.clear()
 
@@ -164,8 +164,8 @@ class Away:
             return True
         if home := self._home_of(errand.partition):
             return home.is_over(errand.call)
-        has_moved = world.is_serving  # or its partition may yet come back
-        return has_moved and not world.has_leases
+        # Its partition has gone to another worker, which without leases runs the job again.
+        return world.is_serving and not world.has_leases
 
     def _hand_back(self, errand: Errand) -> None:
         now = self._world.now

@@ -34,8 +34,8 @@ class Job:
     size: int
     agent: "AgentQueue | None" = None
     running: "Running | None" = None
-    is_leased: bool = False  # it is in no queue, because an errand may be running it
-    ran_at_last_death: bool = False
+    # It is in no queue. An errand of this worker, or a lease that can lapse, must then wake it.
+    is_leased: bool = False
     queued_at: float = 0.0
     ready_since: float | None = None  # if later than its acceptance
 
@@ -72,6 +72,8 @@ class Running:
 class AgentQueue:
     definition: AgentDefinition
     waiting: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    # Leased only in case they are running. Most will join `waiting` within seconds.
+    unclaimed: set[Job] = field(default_factory=set)
     open_jobs: int = 0
     open_bytes: int = 0
     slots_used: int = 0
@@ -80,7 +82,8 @@ class AgentQueue:
 
     def has_long_queue(self, least: int) -> bool:
         at_once = self.definition.concurrency * (self.definition.batch_size or 1)
-        return len(self.waiting) >= max(at_once, least) + at_once * (not self.slots_used)
+        length = len(self.waiting) + len(self.unclaimed)
+        return length >= max(at_once, least) + at_once * (not self.slots_used)
 
     @property
     def is_at_bound(self) -> bool:

@@ -87,7 +87,6 @@ class Jobs:
             blame.assume_first_start(row, self._state)
         self.leasing.on_restored(key, row)
         job = self._track(key, row, size)
-        job.ran_at_last_death = self._state.lost_life in (row.started_by or ())
         self._world.pace((self._state.partition, "job retry", key), partial(self.resume, job))
 
     def _suspect(self, key: str, row: JobRow) -> None:
@@ -99,7 +98,7 @@ class Jobs:
     def resume(self, job: Job) -> None:
         """Goes on with a job as its row has it."""
         key, row = job.key, job.row
-        if self.leasing.holds(job):
+        if self.leasing.intercept(job):
             return
         if row.spending:  # to run it again would spend one reservation twice
             message = "its worker was lost while it ran"
@@ -179,9 +178,10 @@ class Jobs:
                 census.jobs[name] += 1
                 census.note_wait(name, self._world.now - (job.ready_since or job.row.accepted_at))
 
-    def release(self) -> None:
-        for job in list(self._open.values()):
-            self.leasing.release(job)
+    def release(self) -> bool:
+        """Whether every job that may be running says so in its row."""
+        are_marked = [self.leasing.release(job) for job in list(self._open.values())]
+        return all(are_marked)
 
     def drop(self) -> None:
         for job in self._open.values():
@@ -220,7 +220,12 @@ class Jobs:
         row.request = next_turn(row.request, failure)
         blame.clear(row)
         self.save(job)
-        self._state.set_timer("job retry", job.key, tries.retry_at, partial(self._offer, job))
+        # Or a rollback would leave the row at one attempt, and a handler running the next.
+        self._world.after_commit(partial(self._retry, job, tries.retry_at))
+
+    def _retry(self, job: Job, when: float) -> None:
+        if self._open.get(job.key) is job:
+            self._state.set_timer("job retry", job.key, when, partial(self._offer, job))
 
     def expire(self, job: Job) -> None:
         request = job.row.request
@@ -273,7 +278,7 @@ class Jobs:
             self._offer(job)
 
     def _offer(self, job: Job) -> None:
-        if self.leasing.holds(job):
+        if self.leasing.intercept(job):
             return
         service, name = self._world.service, job.row.request.capability
         agent = service._agents.get(name)

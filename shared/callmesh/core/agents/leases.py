@@ -22,6 +22,7 @@ from callmesh.protocol.registry import Recall
 class _Lease(NamedTuple):
     turn: Turn
     last_tick: int
+    is_claimed: bool  # a worker is known to have been running it
 
 
 class Leases:
@@ -42,10 +43,14 @@ class Leases:
     def covers(self, key: str, turn: Turn) -> bool:
         return key in self._leases and self._leases[key].turn == turn
 
-    def grant(self, key: str, turn: Turn, ticks: int | None = None) -> None:
+    def is_claimed(self, key: str) -> bool:
+        return self._leases[key].is_claimed
+
+    def grant(self, key: str, turn: Turn, ticks: int | None = None, *, is_claimed: bool) -> None:
         if not self._world.has_leases or (key in self._leases and self._leases[key].turn > turn):
             return
-        self._leases[key] = _Lease(turn, self.ticks + (ticks or self._world.layout.lease_ticks))
+        last_tick = self.ticks + (ticks or self._world.layout.lease_ticks)
+        self._leases[key] = _Lease(turn, last_tick, is_claimed)
         if not self._is_ticking:
             self._is_ticking = True
             self._send_tick()

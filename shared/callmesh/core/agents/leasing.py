@@ -2,7 +2,8 @@
 
 A job does not begin while an errand of this worker has it (`away.py`), or while another worker has
 a lease on it (`leases.py`). A worker that lets go in good order marks its running jobs' rows, so
-its successor waits only for those. After an eviction nothing is marked, so it waits for all.
+its successor waits only for those. After an eviction nothing is marked, so it waits for all, as it
+does when the owner's row says that the marks are not complete.
 
 A lease is for one attempt. So an outcome never ends a later attempt, and never counts twice.
 """
@@ -13,7 +14,6 @@ from callmesh.core.agents.away import Away
 from callmesh.core.agents.job import Job, job_key
 from callmesh.core.agents.leases import Leases
 from callmesh.core.agents.scheduler import Scheduler
-from callmesh.core.agents.suspects import DEATHS_OF_A_SUSPECT
 from callmesh.core.serving import blame
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Tick
@@ -23,7 +23,7 @@ from callmesh.protocol.rows import JobRow
 from callmesh.protocol.values import check_value
 
 _TICKS_FOR_WORD = 2
-_DEATHS_OF_A_CRASH_LOOP = 7  # more than one killer needs
+_DEATHS_OF_A_CRASH_LOOP = 7  # a single killer is found in fewer quick deaths than this
 
 
 class PartitionJobs(Protocol):
@@ -49,10 +49,9 @@ class Leasing:
     # Taking over.
 
     def on_restored(self, key: str, row: JobRow) -> None:
-        # A suspect does not wait, so that all partitions' suspects are there to be put in order.
-        may_be_running = self._state.lost_life is not None and row.starts < DEATHS_OF_A_SUSPECT
-        if (row.leased or may_be_running) and not self._away.find(key, row.request.turn):
-            self._leases.grant(key, row.request.turn)
+        turn = row.request.turn
+        if (row.leased or self._state.has_unmarked_leases) and not self._away.find(key, turn):
+            self._leases.grant(key, turn, is_claimed=bool(row.leased))
 
     @property
     def is_in_crash_loop(self) -> bool:
@@ -61,44 +60,52 @@ class Leasing:
 
     def wait_for_word(self, key: str, row: JobRow) -> None:
         """For a job with no row: only the first moments after a takeover are spent on that."""
-        ticks = self._world.layout.lease_ticks if self.is_in_crash_loop else _TICKS_FOR_WORD
+        ticks = self._world.layout.lease_ticks + 1 if self.is_in_crash_loop else _TICKS_FOR_WORD
         ticks -= self._leases.ticks
-        is_early = self._state.lost_life is not None and ticks > 0
+        is_early = self._state.has_unmarked_leases and ticks > 0
         if is_early and not self._leases.covers(key, row.request.turn):
-            self._leases.grant(key, row.request.turn, ticks)
+            self._leases.grant(key, row.request.turn, ticks, is_claimed=False)
 
-    def holds(self, job: Job) -> bool:
-        """Whether the job must not begin. It may have ended instead."""
+    def intercept(self, job: Job) -> bool:
+        """Takes a job that may be running already, and ends it if its outcome is here."""
         turn = job.row.request.turn
         errand = self._away.find(job.key, turn)
         job.is_leased = errand is not None or self._leases.covers(job.key, turn)
         if not job.is_leased:
             job.row.leased = None
+            self._scheduler.add(job)
             return False
+        self._scheduler.add(job, is_unclaimed=not (errand or self._leases.is_claimed(job.key)))
         if errand and errand.outcome:
             self._apply(job, errand.outcome)
         return True
 
     # Letting go.
 
-    def release(self, job: Job) -> None:
-        """For the last commit of an owner that lets go in good order."""
+    def release(self, job: Job) -> bool:
+        """For the last commit of an owner that lets go in good order.
+
+        False if the job may be running, and its row does not say so.
+        """
         row, running = job.row, job.running
         if running and running.begun_at is None:
-            self._leave_queue(job)
+            self._unschedule(job)
             blame.take_back(row, self._world.life)
             row.spending = False
             self._jobs.save(job)
             self._scheduler.enqueue(job)
-            return
-        self._scheduler.suspects.end_turn(job)
+            return True
+        self._scheduler.suspects.end_trial(job)
         self.detach(job)
-        if job.is_leased and self._world.has_leases and not row.leased:
+        if not self._world.has_leases:  # so nobody would ever say that this start was harmless
+            if running and blame.take_back(row, self._world.life):
+                self._jobs.save(job)
+        elif job.is_leased and not row.leased:
+            if self._world.is_batch_full or (job.agent and job in job.agent.unclaimed):
+                return False
             row.leased = True
             self._jobs.save(job)
-        # Without a lease, nobody would ever say that this start was harmless.
-        elif running and not self._world.has_leases and blame.take_back(row, self._world.life):
-            self._jobs.save(job)
+        return True
 
     def detach(self, job: Job) -> None:
         if job.running and job.running.begun_at is not None:
@@ -122,7 +129,7 @@ class Leasing:
         row = self._jobs.find(call)
         job = self._jobs.load(job_key(call)) if row and row.request.turn == call.turn else None
         if job is not None:
-            self._leave_queue(job)
+            self._unschedule(job)
             self._apply(job, outcome)
         return job is not None
 
@@ -165,12 +172,12 @@ class Leasing:
             self._leases.recall(call)
             return
         key = job_key(call)
-        self._leases.grant(key, call.turn)
+        self._leases.grant(key, call.turn, is_claimed=True)
         job = self._jobs.in_memory(key)
         # Once it has begun here too, the first outcome wins.
-        is_queued = job and not job.is_leased and self._scheduler.is_queued(job)
-        if job and is_queued and self._leases.covers(key, job.row.request.turn):
-            self._leave_queue(job)
+        has_not_begun = job and (job.is_leased or self._scheduler.is_queued(job))
+        if job and has_not_begun and self._leases.covers(key, job.row.request.turn):
+            self._unschedule(job)
             job.is_leased = True
 
     def _on_handback(self, message: Handback, record: Record) -> None:
@@ -193,6 +200,7 @@ class Leasing:
         if job and job.is_leased:
             self._jobs.resume(job)
 
-    def _leave_queue(self, job: Job) -> None:
+    def _unschedule(self, job: Job) -> None:
+        """Takes it out of its queue, or stops its handler."""
         self._scheduler.remove(job)
         self._scheduler.add(job)

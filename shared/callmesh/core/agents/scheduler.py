@@ -57,9 +57,11 @@ class Scheduler:
         """Whether a suspect is about to begin, or a death now would be blamed on one alone."""
         return self._uncommitted_blame > 0 or self.suspects.is_quiet
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, *, is_unclaimed: bool = False) -> None:
         """Counts the job towards its agent being full, until it is removed."""
         self._assign(job, self._agent_for(job.row.request.capability))
+        if is_unclaimed and job.agent:
+            job.agent.unclaimed.add(job)
 
     def enqueue(self, job: Job) -> bool:
         """False if this worker does not serve the job's capability."""
@@ -78,7 +80,7 @@ class Scheduler:
     def remove(self, job: Job, *, save: bool = True) -> None:
         """Without `save`, its partition is being dropped, and its row must not be written."""
         self.suspects.remove(job)
-        self.suspects.end_turn(job, save=save)
+        self.suspects.end_trial(job, save=save)
         self._assign(job, None)
         running, job.running = job.running, None
         if running:
@@ -91,6 +93,8 @@ class Scheduler:
 
     def dispatch(self, share: float) -> None:
         """Starts what may start. `share` is this worker's part of the service's partitions."""
+        if self.suspects.is_gathering:
+            return
         suspect = self.suspects.next_up(self._can_start)
         if suspect and not self._try_suspect(suspect, share):
             return
@@ -109,7 +113,7 @@ class Scheduler:
             place, running.places[number] = running.places[number], None
             if isinstance(place, Job):
                 place.running = None
-                self.suspects.end_turn(place)
+                self.suspects.end_trial(place)
                 place.owner.on_outcome(place, outcome)
             elif place:
                 place.on_outcome(outcome)
@@ -119,6 +123,7 @@ class Scheduler:
             job.agent.open_jobs -= 1
             job.agent.open_bytes -= job.size
             job.agent.waiting.pop(job, None)
+            job.agent.unclaimed.discard(job)
         if agent is not None:
             agent.open_jobs += 1
             agent.open_bytes += job.size
@@ -154,7 +159,7 @@ class Scheduler:
             self._world.timers.set((None, "settle", None), quiet_at, lambda: None)
             return False
         if agent is not None:
-            self.suspects.give_turn(job, agent, is_quiet=quiet_at <= now)
+            self.suspects.begin_trial(job, agent, is_quiet=quiet_at <= now)
             self._spend_rate(agent, share)
             self._start(agent, [job])
         return True
@@ -162,7 +167,7 @@ class Scheduler:
     def _fill_slots(self, agent: AgentQueue, share: float) -> None:
         while agent.waiting and self._can_start(agent) and not self._world.is_batch_full:
             if jobs := self._take_batch(agent):
-                if any(job.row.starts for job in jobs):
+                if any(job.row.starts or _spends(job) for job in jobs):
                     self.suspects.note_company()
                 self._spend_rate(agent, share)
                 self._start(agent, jobs)
@@ -205,7 +210,7 @@ class Scheduler:
         agent.slots_used += 1
         for job in jobs:
             row, job.running = job.row, running
-            row.spending = row.request.budget is not None and row.request.budget.can_be_spent
+            row.spending = _spends(job)
             if row.starts:
                 blame.count(row, self._world.life)
                 self.guard()
@@ -259,3 +264,8 @@ class Scheduler:
 
     def _stop_watching(self, running: Running) -> None:
         self._world.handler_timers.clear((None, "attempt", running.id))
+
+
+def _spends(job: Job) -> bool:
+    budget = job.row.request.budget
+    return budget is not None and budget.can_be_spent

@@ -26,17 +26,19 @@ DEATHS_OF_A_SUSPECT = 2
 QUIET_SECONDS = 1.0
 # A worker that was taken for dead has this long to say that it was only evicted.
 VERDICT_SECONDS = 30.0
-# Before a suspect that may kill the worker again at once, so that callers get some answers.
-_OTHERS_FIRST_SECONDS = 0.75
+# For the leases of all partitions to lapse, so that their suspects can be put in order.
+_GATHERING_SECONDS = 0.25
 _HEAD_START_GROWTH = 8
 _MAX_HEAD_START_SECONDS = 3600.0
-# Of a death at which no other handler had just begun. Beside new work, it weighs 1.
-_GUILTY_WEIGHT = 3
+# What a death weighs against the only suspect running: when no other handler had just begun; beside
+# new work; and beside work that had seen a death itself, or that spends and so is never run again.
+_IN_QUIET, _BESIDE_NEW_WORK, _IN_COMPANY = 12, 4, 1
+_GUILTY_WEIGHT = 12
 _MAX_EXPLAINED = 64
 
 
 @dataclass(slots=True)
-class _Turn:
+class _Hearing:
     trial: Trial
     weight_before: int
     is_quiet: bool
@@ -53,27 +55,30 @@ class Suspects:
         self._guard = guard
         self._enqueue = enqueue
         self._waiting: dict[AgentQueue, list[Job]] = {}  # the next is last
-        self._turns: dict[Job, _Turn] = {}
+        self._on_trial: dict[Job, _Hearing] = {}
         self._accused: dict[Job, None] = {}
         self._explained: deque[str] = deque(maxlen=_MAX_EXPLAINED)  # lives that an accused ended
         self._company_until = 0.0
         self._others_are_next = False
-        self._others_first_until: float | None = None
+        self._gathering_until = 0.0
 
     def __len__(self) -> int:
-        has_turn = sum(self._has_head_start(job, turn) for job, turn in self._turns.items())
-        return sum(map(len, self._waiting.values())) + has_turn + len(self._accused)
+        leading = sum(self._has_head_start(job, hearing) for job, hearing in self._on_trial.items())
+        return sum(map(len, self._waiting.values())) + leading + len(self._accused)
 
     @property
     def is_quiet(self) -> bool:
         """Whether nothing else may begin."""
-        return any(turn.is_quiet for turn in self._turns.values())
+        return any(hearing.is_quiet for hearing in self._on_trial.values())
+
+    @property
+    def is_gathering(self) -> bool:
+        """Nothing begins meanwhile, or a stream of deadly requests would always go first."""
+        return bool(self._waiting) and self._world.now < self._gathering_until
 
     def take(self, job: Job, agent: AgentQueue) -> bool:
         """False if the job is no suspect."""
         row = job.row
-        if not self._waiting:
-            self._others_first_until = None
         if blame.pardon(row, self._world):
             self._forget_weight(job)
         if row.starts < DEATHS_OF_A_SUSPECT:
@@ -82,6 +87,9 @@ class Suspects:
         if row.starts > DEATHS_OF_A_SUSPECT and row.trial and row.trial.weight >= _GUILTY_WEIGHT:
             self._accuse(job, row.trial)
         else:
+            if not self._waiting and not self._on_trial:
+                self._gathering_until = self._world.now + _GATHERING_SECONDS
+                self._wake_at("gathering", self._gathering_until)
             insort(self._waiting.setdefault(agent, []), job, key=_last_trial)
         return True
 
@@ -90,7 +98,7 @@ class Suspects:
         return is_listed or job in self._accused
 
     def remove(self, job: Job) -> None:
-        """For a job that is leaving its queue, for any reason but its turn."""
+        """For a job that is leaving its queue, for any reason but its trial."""
         if job.row.starts < DEATHS_OF_A_SUSPECT:
             return
         if job.agent is not None and job in self._waiting.get(job.agent, ()):
@@ -103,59 +111,53 @@ class Suspects:
             if any(map(self._world.was_outlived, job.row.started_by or ())):
                 self._world.pace((job.partition, "pardon", job.key), partial(self._retake, job))
 
-    # Turns.
+    # Trials.
 
     def next_up(self, can_start: Callable[[AgentQueue], bool]) -> Job | None:
         """Also brings the weights up to date. Call it before starting anything."""
-        if self._turns:
+        if self._on_trial:
             self._reweigh()
         if self._others_are_next:
             self._others_are_next = False
             if self._waiting:
                 self._world.after_commit(lambda: None)  # which brings another dispatch
             return None
-        if not self._waiting or any(map(self._has_head_start, self._turns, self._turns.values())):
+        if not self._waiting or any(
+            map(self._has_head_start, self._on_trial, self._on_trial.values())
+        ):
             return None
         firsts = (jobs[-1] for agent, jobs in self._waiting.items() if can_start(agent))
-        job = max(firsts, key=_last_trial, default=None)
-        # Only once for each of its deaths, or a stream of deadly requests would keep it waiting.
-        if job and job.ran_at_last_death:
-            if self._others_first_until is None:
-                self._others_first_until = self._world.now + _OTHERS_FIRST_SECONDS
-                self._wake_at("others first", self._others_first_until)
-            if self._world.now < self._others_first_until:
-                return None
-        return job
+        return max(firsts, key=_last_trial, default=None)
 
     def needs_quiet(self, job: Job) -> bool:
         """Whether other work must pause, so that a death now would be certain to be the job's."""
-        return not self._turns and job.row.starts > DEATHS_OF_A_SUSPECT
+        return not self._on_trial and job.row.starts > DEATHS_OF_A_SUSPECT
 
-    def give_turn(self, job: Job, agent: AgentQueue, *, is_quiet: bool) -> None:
+    def begin_trial(self, job: Job, agent: AgentQueue, *, is_quiet: bool) -> None:
         """Then count its start, and save it."""
         self._unlist(job, agent)
         self._discount_explained(job)
         weight = job.row.trial.weight if job.row.trial else 0
         trial = job.row.trial = Trial(began_at=self._world.now, weight=weight)
-        self._turns[job] = _Turn(trial, weight, is_quiet and not self._turns)
+        self._on_trial[job] = _Hearing(trial, weight, is_quiet and not self._on_trial)
         self._reweigh()
 
     def on_begun(self, job: Job) -> None:
-        if turn := self._turns.get(job):
-            now = turn.begun_at = self._world.now
+        if hearing := self._on_trial.get(job):
+            now = hearing.begun_at = self._world.now
             self._wake_at("quiet", now + QUIET_SECONDS)
             self._wake_at("head start", now + _head_start(job))
 
-    def end_turn(self, job: Job, *, save: bool = True) -> None:
+    def end_trial(self, job: Job, *, save: bool = True) -> None:
         """Its handler has ended, or runs on where this worker can no longer weigh it."""
-        if turn := self._turns.pop(job, None):
-            self._others_are_next |= turn.is_quiet
+        if hearing := self._on_trial.pop(job, None):
+            self._others_are_next |= hearing.is_quiet
             if save:
-                self._weigh(job, turn, 0)
+                self._weigh(job, hearing, 0)
 
     def note_company(self) -> None:
-        """Other work that has seen a death is about to begin."""
-        if self._turns:
+        """Other work is about to begin that is likelier than most to be a killer."""
+        if self._on_trial:
             self._company_until = self._world.now + QUIET_SECONDS
             self._reweigh()
             self._world.after_commit(self._restart_company)
@@ -166,21 +168,26 @@ class Suspects:
 
     def _reweigh(self) -> None:
         now = self._world.now
-        has_company = len(self._turns) > 1 or now < self._company_until
-        for job, turn in self._turns.items():
-            if turn.is_quiet and turn.begun_at is not None and now >= turn.begun_at + QUIET_SECONDS:
-                turn.is_quiet = False
-            self._weigh(job, turn, _GUILTY_WEIGHT if turn.is_quiet else int(not has_company))
+        weight = _IN_COMPANY if now < self._company_until else _BESIDE_NEW_WORK
+        weight *= len(self._on_trial) == 1
+        for job, hearing in self._on_trial.items():
+            if (
+                hearing.is_quiet
+                and hearing.begun_at is not None
+                and now >= hearing.begun_at + QUIET_SECONDS
+            ):
+                hearing.is_quiet = False
+            self._weigh(job, hearing, _IN_QUIET if hearing.is_quiet else weight)
 
-    def _weigh(self, job: Job, turn: _Turn, weight: int) -> None:
-        before, turn.trial.weight = turn.trial.weight, turn.weight_before + weight
-        if turn.trial.weight != before:
+    def _weigh(self, job: Job, hearing: _Hearing, weight: int) -> None:
+        before, hearing.trial.weight = hearing.trial.weight, hearing.weight_before + weight
+        if hearing.trial.weight != before:
             job.owner.save(job)
-        if turn.trial.weight < before:
+        if hearing.trial.weight < before:
             self._guard()
 
-    def _has_head_start(self, job: Job, turn: _Turn) -> bool:
-        return turn.begun_at is None or self._world.now < turn.begun_at + _head_start(job)
+    def _has_head_start(self, job: Job, hearing: _Hearing) -> bool:
+        return hearing.begun_at is None or self._world.now < hearing.begun_at + _head_start(job)
 
     def _wake_at(self, why: str, when: float) -> None:
         # Any step is followed by a dispatch; the timer only says when one is needed.
@@ -227,8 +234,8 @@ class Suspects:
             row.started_by, row.trial = unexplained or None, None
 
 
-def _last_trial(job: Job) -> tuple[float, bool]:
-    return job.row.trial.began_at if job.row.trial else 0.0, not job.ran_at_last_death
+def _last_trial(job: Job) -> float:
+    return job.row.trial.began_at if job.row.trial else 0.0
 
 
 def _head_start(job: Job) -> float:

@@ -172,7 +172,7 @@ class Core:
         """Commit this before serving: it is how the next owner can tell that we died."""
         self._at(now)
         for partition in self._partitions.values():
-            partition.mark(released=False)
+            partition.claim()
 
     def serve(self, now: float) -> None:
         self._at(now)
@@ -187,15 +187,18 @@ class Core:
         self._at(now)
         self._quarantine.absolve()
         for partition in self._partitions.values():
-            partition.jobs.release()
-            partition.mark(released=True)
+            partition.release()
 
     def drop(self, number: int) -> None:
         if partition := self._partitions.pop(number, None):
             partition.drop()
 
     def recover(self, cause: str, now: float) -> None:
-        """Forgets all that may be ahead of Kafka, but for handlers and their outcomes."""
+        """Forgets all that may be ahead of Kafka, but for handlers and their outcomes.
+
+        What awaited a commit still runs after the next one. Each such action finds that its work
+        has been dropped, and only brings its own counts back to zero.
+        """
         self._at(now)
         world = self._world
         for number in list(self._partitions):

@@ -126,8 +126,11 @@ class Partition:
         census.reading_history += self._state.table.is_reading("history")
         count_dormant(self._state, census)
 
-    def mark(self, *, released: bool) -> None:
-        self._requests.ownership.mark(released=released)
+    def claim(self) -> None:
+        self._requests.ownership.mark(released=False)
+
+    def release(self) -> None:
+        self._requests.ownership.mark(released=True, unmarked_leases=not self.jobs.release())
 
     def drop(self) -> None:
         self.jobs.drop()

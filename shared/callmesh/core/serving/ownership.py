@@ -34,6 +34,7 @@ class Ownership:
         if row.v > 1 and not world.table.has_history:
             raise HistoryNeeded
         self._state.lost_life = None if row.released else row.life or "unknown"
+        self._state.has_unmarked_leases = not row.released or bool(row.unmarked_leases)
         self._inherited_below = row.orders_below or 0
         self.note_order(self._inherited_below)
         if self._state.after_crash and world.has_leases:
@@ -59,10 +60,11 @@ class Ownership:
             self.mark(released=False)
         return self._last_order
 
-    def mark(self, *, released: bool) -> None:
+    def mark(self, *, released: bool, unmarked_leases: bool = False) -> None:
         self._orders_below = self._last_order + _ORDERS_SET_ASIDE
         world = self._state.world
         row = OwnerRow(released=released, life=world.life, orders_below=self._orders_below)
+        row.unmarked_leases = unmarked_leases or None
         row.quick_deaths = self._state.quick_deaths or None
         row.v = 2 if world.table.has_history else 1
         self._state.put("owner", row)

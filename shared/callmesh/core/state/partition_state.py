@@ -26,6 +26,7 @@ class PartitionState:
         self.partition = partition
         self.table = world.table.partitions[partition]
         self.lost_life: str | None = None  # the last owner, if it did not let go in good order
+        self.has_unmarked_leases = False  # any job may be running in another worker
         self.quick_deaths = 0
         self.first_ends: dict[Place, int] = {}  # no earlier owner has seen a record past these
         self._first_written: dict[Place, float] = {}

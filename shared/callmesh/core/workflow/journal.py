@@ -90,9 +90,9 @@ class Journal:
     def restamp_next(self) -> None:
         """Moves the next entry to now, so that the timers it sets lose no time to its wait.
 
-        Not past a timer that is due, or the entry would come after it.
+        It overtakes no timer, because a timer fires only by an entry of its own.
         """
-        if self.has_undelivered and (self.wake_at is None or self.wake_at > self._state.world.now):
+        if self.has_undelivered:
             entry = self[self.delivered]
             entry.at = self._last_at = max(self._last_at, self._state.world.now)
             self.write(self.delivered, entry)
