@@ -103,6 +103,20 @@ def test_an_endless_call_is_not_blamed_for_killers_that_spend_and_so_run_only_on
     assert scene.failures() == dict.fromkeys(killers, "lost")
 
 
+def test_a_killer_that_runs_on_through_a_rebalance_gets_no_other_call_blamed():
+    scene = Scene()
+    texts = ["long 60", "kills 1.5"]
+    for text in texts:
+        scene.fleet.ask(text)
+    scene.run(60, until=lambda: scene.fleet.starts["kills 1.5"] == 3, quick_calls=False)
+    assert list(scene.worker.running) == ["kills 1.5"]
+    scene.fleet.run(0.8)
+    scene.worker.let_go()
+    scene.worker.take_over()
+    scene.run(300, until=lambda: scene.has_ended(texts), quick_calls=False)
+    assert scene.failures() == {"kills 1.5": "crashed"}
+
+
 def test_the_registry_says_that_suspects_are_being_isolated():
     scene = Scene()
     scene.fleet.ask("kills 0")

@@ -159,9 +159,9 @@ class Scheduler:
             self._world.timers.set((None, "settle", None), quiet_at, lambda: None)
             return False
         if agent is not None:
-            self.suspects.begin_trial(job, agent, is_quiet=quiet_at <= now)
-            self._spend_rate(agent, share)
-            self._start(agent, [job])
+            running = self._take_slot(agent, [job], share)
+            self.suspects.begin_trial(job, running, is_quiet=quiet_at <= now)
+            self._start(running)
         return True
 
     def _fill_slots(self, agent: AgentQueue, share: float) -> None:
@@ -169,8 +169,7 @@ class Scheduler:
             if jobs := self._take_batch(agent):
                 if any(job.row.starts or _spends(job) for job in jobs):
                     self.suspects.note_company()
-                self._spend_rate(agent, share)
-                self._start(agent, jobs)
+                self._start(self._take_slot(agent, jobs, share))
 
     def _take_batch(self, agent: AgentQueue) -> list[Job]:
         jobs: list[Job] = []
@@ -204,10 +203,15 @@ class Scheduler:
             due = now if agent.next_start is None else agent.next_start
             agent.next_start = max(due, now - _RATE_SLACK_SECONDS) + 1 / (rate * share)
 
-    def _start(self, agent: AgentQueue, jobs: list[Job]) -> None:
+    def _take_slot(self, agent: AgentQueue, jobs: list[Job], share: float) -> Running:
+        self._spend_rate(agent, share)
         running = Running(f"{self._world.layout.worker_id}-{next(self._numbers)}", agent, [*jobs])
         self._running[running.id] = running
         agent.slots_used += 1
+        return running
+
+    def _start(self, running: Running) -> None:
+        jobs = running.jobs
         for job in jobs:
             row, job.running = job.row, running
             row.spending = _spends(job)
@@ -260,6 +264,7 @@ class Scheduler:
     def _free(self, running: Running) -> None:
         del self._running[running.id]
         running.agent.slots_used -= 1
+        self.suspects.on_freed(running)
         self._stop_watching(running)
 
     def _stop_watching(self, running: Running) -> None:

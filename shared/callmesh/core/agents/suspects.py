@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from callmesh.core.agents.job import AgentQueue, Job
+from callmesh.core.agents.job import AgentQueue, Job, Running
 from callmesh.core.serving import blame
 from callmesh.core.state.world import World
 from callmesh.protocol.messages import Failure, Outcome
@@ -39,10 +39,15 @@ _MAX_EXPLAINED = 64
 
 @dataclass(slots=True)
 class _Hearing:
+    """The part of a trial that only its worker knows."""
+
     trial: Trial
     weight_before: int
     is_quiet: bool
     begun_at: float | None = None
+
+    def is_within(self, seconds: float, now: float) -> bool:
+        return self.begun_at is None or now < self.begun_at + seconds
 
 
 class Suspects:
@@ -56,6 +61,8 @@ class Suspects:
         self._enqueue = enqueue
         self._waiting: dict[AgentQueue, list[Job]] = {}  # the next is last
         self._on_trial: dict[Job, _Hearing] = {}
+        # Also those that have left their partition, or will not stop. They can still kill.
+        self._executions: set[Running] = set()
         self._accused: dict[Job, None] = {}
         self._explained: deque[str] = deque(maxlen=_MAX_EXPLAINED)  # lives that an accused ended
         self._company_until = 0.0
@@ -63,8 +70,7 @@ class Suspects:
         self._gathering_until = 0.0
 
     def __len__(self) -> int:
-        leading = sum(self._has_head_start(job, hearing) for job, hearing in self._on_trial.items())
-        return sum(map(len, self._waiting.values())) + leading + len(self._accused)
+        return sum(map(len, self._waiting.values())) + self._count_ahead() + len(self._accused)
 
     @property
     def is_quiet(self) -> bool:
@@ -122,24 +128,23 @@ class Suspects:
             if self._waiting:
                 self._world.after_commit(lambda: None)  # which brings another dispatch
             return None
-        if not self._waiting or any(
-            map(self._has_head_start, self._on_trial, self._on_trial.values())
-        ):
+        if not self._waiting or self._count_ahead():
             return None
         firsts = (jobs[-1] for agent, jobs in self._waiting.items() if can_start(agent))
         return max(firsts, key=_last_trial, default=None)
 
     def needs_quiet(self, job: Job) -> bool:
         """Whether other work must pause, so that a death now would be certain to be the job's."""
-        return not self._on_trial and job.row.starts > DEATHS_OF_A_SUSPECT
+        return not self._executions and job.row.starts > DEATHS_OF_A_SUSPECT
 
-    def begin_trial(self, job: Job, agent: AgentQueue, *, is_quiet: bool) -> None:
+    def begin_trial(self, job: Job, running: Running, *, is_quiet: bool) -> None:
         """Then count its start, and save it."""
-        self._unlist(job, agent)
+        self._unlist(job, running.agent)
         self._discount_explained(job)
         weight = job.row.trial.weight if job.row.trial else 0
         trial = job.row.trial = Trial(began_at=self._world.now, weight=weight)
-        self._on_trial[job] = _Hearing(trial, weight, is_quiet and not self._on_trial)
+        self._on_trial[job] = _Hearing(trial, weight, is_quiet and not self._executions)
+        self._executions.add(running)
         self._reweigh()
 
     def on_begun(self, job: Job) -> None:
@@ -155,9 +160,14 @@ class Suspects:
             if save:
                 self._weigh(job, hearing, 0)
 
+    def on_freed(self, running: Running) -> None:
+        self._executions.discard(running)
+
     def note_company(self) -> None:
         """Other work is about to begin that is likelier than most to be a killer."""
         if self._on_trial:
+            for hearing in self._on_trial.values():
+                hearing.is_quiet = False
             self._company_until = self._world.now + QUIET_SECONDS
             self._reweigh()
             self._world.after_commit(self._restart_company)
@@ -169,15 +179,10 @@ class Suspects:
     def _reweigh(self) -> None:
         now = self._world.now
         weight = _IN_COMPANY if now < self._company_until else _BESIDE_NEW_WORK
-        weight *= len(self._on_trial) == 1
+        is_alone = len(self._executions) == 1
         for job, hearing in self._on_trial.items():
-            if (
-                hearing.is_quiet
-                and hearing.begun_at is not None
-                and now >= hearing.begun_at + QUIET_SECONDS
-            ):
-                hearing.is_quiet = False
-            self._weigh(job, hearing, _IN_QUIET if hearing.is_quiet else weight)
+            hearing.is_quiet &= hearing.is_within(QUIET_SECONDS, now)
+            self._weigh(job, hearing, _IN_QUIET if hearing.is_quiet else weight * is_alone)
 
     def _weigh(self, job: Job, hearing: _Hearing, weight: int) -> None:
         before, hearing.trial.weight = hearing.trial.weight, hearing.weight_before + weight
@@ -186,8 +191,10 @@ class Suspects:
         if hearing.trial.weight < before:
             self._guard()
 
-    def _has_head_start(self, job: Job, hearing: _Hearing) -> bool:
-        return hearing.begun_at is None or self._world.now < hearing.begun_at + _head_start(job)
+    def _count_ahead(self) -> int:
+        """Those that still have their head start."""
+        hearings = self._on_trial.items()
+        return sum(each.is_within(_head_start(job), self._world.now) for job, each in hearings)
 
     def _wake_at(self, why: str, when: float) -> None:
         # Any step is followed by a dispatch; the timer only says when one is needed.
