@@ -30,8 +30,11 @@ def _break_fence() -> None:
         init(self, clients, *rest)
         self.no_generation = clients.member().consumer_group_metadata()
 
+    def commit_under_no_generation(self, batch, eager_replies, _, timeout):
+        return commit(self, batch, eager_replies, self.no_generation, timeout)
+
     Committer.__init__ = init_outside_the_group
-    Committer.commit = lambda self, *batch: commit(self, *batch[:-1], self.no_generation)
+    Committer.commit = commit_under_no_generation
 
 
 def _break_transaction() -> None:

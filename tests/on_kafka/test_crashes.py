@@ -89,22 +89,22 @@ def test_a_worker_whose_commit_never_returns_fences_it_and_goes_on(rig):
 
 def test_a_request_that_kills_its_worker_is_dead_lettered_and_its_neighbours_finish(rig):
     rig.start("supervisor", "agents")[1].stop(60)  # so that all eight are there when it returns
-    for number in range(8):
-        rig.submit(f"T-{number}", "die" if number == 3 else f"nap {number}")
+    steps = ("die" if number == 3 else f"nap {number}" for number in range(8))
+    rig.produce("tickets", *({"id": f"T-{n}", "steps": [step]} for n, step in enumerate(steps)))
     rig.wait_for("agents.requests", 8)
     deaths, worker, is_said = 0, rig.worker("agents"), False
     while len(rig.read("results")) < 8:
         if worker.wait(0.5) is not None:
             deaths, worker = deaths + 1, rig.worker("agents")
-            assert deaths <= 3
-        is_said = is_said or (deaths == 3 and "isolating" in doctor(rig))
+            assert deaths <= 4  # the fourth if a neighbour was still running at the third
+        is_said = is_said or (deaths >= 3 and "isolating" in doctor(rig))
 
     assert is_said
     results = rig.results(8)
     assert results.pop("T-3")["error"]["kind"] == "crashed"
     assert {result["status"] for result in results.values()} == {"completed"}
     assert [letter["failure"]["kind"] for letter in rig.json("dlq", "list")] == ["crashed"]
-    assert len(rig.effects("die")) == 3
+    assert len(rig.effects("die")) == deaths >= 3
 
 
 def test_a_workflow_that_kills_its_worker_fails_and_one_that_spins_is_parked(rig):

@@ -186,13 +186,13 @@ def test_a_call_that_outlasts_the_poll_interval_survives_a_new_worker(rig):
     rig.produce("tickets", *({"id": f"T-{n}", "steps": [f"wait gate {n}"]} for n in range(20)))
     rig.submit("timer", "sleep 4")
     rig.results(1)
-    second = rig.start("agents", env=env)
-    moved = until(lambda: [e for e in rig.effects() if e["pid"] == second.pid])
+    rig.start("agents", env=env)
+    # Past the time in which a lease that was not renewed would lapse.
+    until(lambda: sum(b'"tick"' in r.value() for r in rig.read("agents.control")) > 6)
     rig.open_gate("gate")
 
     assert {result["status"] for result in rig.results(21).values()} == {"completed"}
-    # The partition that stayed kept its running handlers.
-    assert 20 + len(moved) <= len(rig.effects()) < 40
+    assert [effect["pid"] for effect in rig.effects()] == [first.pid] * 20
     assert len(rig.read("supervisor.replies")) == 20
     assert first.log_tail(100).count("serving partitions") == 2
 

@@ -47,7 +47,11 @@ class Committer:
         self._written_up_to: dict[Part, int] = {}
 
     def commit(
-        self, batch: Transaction, eager_replies: Receipt, timeout: float, generation: Any
+        self,
+        batch: Transaction,
+        eager_replies: Receipt,
+        generation: Any,
+        timeout: float | None = None,
     ) -> dict[Part, int]:
         """Returns the offsets just past its rows, where Kafka has given them.
 
@@ -55,6 +59,7 @@ class Committer:
         """
         if not batch.offsets:
             raise ValueError("without an offset, librdkafka would skip the fence")
+        timeout = timeout or self._clients.transaction_seconds
         if not timeout <= self._timeout < 2 * timeout:
             self._timeout = timeout
             self._new_producer()

@@ -46,7 +46,7 @@ class Writer:
         """Returns the offsets just past its rows."""
         size, abandoned = transaction.size, self._abandoned
         timeout, began = self.link.timeout_for(size), time.monotonic()
-        commit = self._committer.commit, transaction, eager_replies, timeout, generation
+        commit = self._committer.commit, transaction, eager_replies, generation, timeout
         writing = asyncio.wrap_future(self._thread.submit(*commit))
         # librdkafka can ignore its timeout when a coordinator dies. Its heartbeats would go on,
         # so this worker would keep its partitions, and hold up every rebalance.
