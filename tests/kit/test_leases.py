@@ -185,6 +185,18 @@ def test_a_release_with_many_big_calls_keeps_to_the_bound_of_a_batch():
     assert fleet.starts == dict.fromkeys(texts, 1)
 
 
+def test_a_worker_that_wakes_from_a_stall_begins_nothing_until_it_has_passed_the_fence():
+    fleet, first = with_a_call_running()
+    fleet.ask("next")
+    first.host.core.on_stalled(fleet.log.now)
+    first.commits_hang = True
+    fleet.run()
+    assert list(first.running) == ["long"]
+    first.commits_hang = False
+    fleet.run()
+    assert list(first.running) == ["long", "next"]
+
+
 def test_it_keeps_its_slot():
     fleet, first = with_a_call_running({"concurrency": 1})
     is_lost_and_comes_back(fleet, first)

@@ -68,10 +68,13 @@ class Faults:
         self._clock.note(worker.name, f"stalls for {seconds:.1f} s")
         worker.stalled_until = max(worker.stalled_until, self._log.now + seconds)
         worker.go_unheard(seconds)
+        worker.has_stalled |= seconds > SESSION_SECONDS / 2
+        worker.wake()
         if seconds > SESSION_SECONDS:
             self._clock.after(SESSION_SECONDS, worker.group.evict, worker)
 
     def _evict(self, worker):
+        worker.is_unaware = True
         worker.group.evict(worker)
 
     def _hang_commit(self, worker):

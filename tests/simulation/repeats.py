@@ -9,7 +9,8 @@ from simulation.auditor import require
 class Repeats:
     """An attempt is safe from its worker's next commit until its own end is committed.
 
-    It stops being so only if its handler is stopped, or its worker dies or cannot be heard.
+    It stops being so only if its handler is stopped, or its worker dies or cannot be heard. And a
+    worker that has been evicted, and has no reason to think so, may begin anything that it reads.
     """
 
     def __init__(self):
@@ -27,7 +28,7 @@ class Repeats:
             attempt = job_key(request), request.turn
             if earlier := self._attempts.pop(attempt, None):
                 first, _, life, batch = earlier
-                is_safe = self._committed.get(life, -1) >= batch
+                is_safe = self._committed.get(life, -1) >= batch and not worker.is_unaware
                 require(not is_safe, attempt, "begins again, though", first.name, "has run it")
             elif world.has_leases and not worker.is_unheard:
                 self._attempts[attempt] = worker, begin.execution, world.life, world.batch

@@ -59,7 +59,8 @@ class Worker:
         self.host.clock_skew = machine.clock_skew
         self.stalled_until = self.cut_off_until = self.unheard_until = 0.0
         self.lagging_until = {}  # by topic and partition
-        self.leaving = False
+        self.leaving = self.has_stalled = False
+        self.is_unaware = False  # of an eviction that came with no stall
         self.before_commit = self.after_commit = None  # faults that wait for a transaction
         self._simulation, self._clock, self._rng = simulation, simulation.clock, simulation.rng
         self._generation, self._partitions = None, ()
@@ -80,6 +81,9 @@ class Worker:
         if (stalled := self.stalled_until - self._simulation.log.now) > 0:
             self.later(stalled + self._latency(), action, *arguments)
         elif self.state != "dead":
+            if self.has_stalled:
+                self.has_stalled = False
+                self.host.core.on_stalled(self.host.now)
             action(*arguments)
 
     def _latency(self):
@@ -129,7 +133,7 @@ class Worker:
         self._clock.note(self.name, "RECOVERS:", why)
         self._simulation.seen["recoveries"] += 1
         self._recoveries += 1
-        self.state, self.is_committing = "recovering", False
+        self.state, self.is_committing, self.is_unaware = "recovering", False, False
         self.node.recover(why, self.host.now)
         self._carry_out(self.host.take_effects())
         self._in_this_life(self._latency(), self._fence)

@@ -82,6 +82,7 @@ class Host:
         self._unchecked = RecordQueue()  # input, until its topic's id has been checked
         self._check_wanted = asyncio.Event()
         self._pump_scheduled = False
+        self._pumped_at, self._stall_seconds = time.time(), connection.clients.session_seconds / 2
         self._eager_replies = Receipt()  # those sent since the last cut
         self._dirty, self._urgent = asyncio.Event(), asyncio.Event()
         self._committing = asyncio.Lock()
@@ -290,7 +291,11 @@ class Host:
 
     def _pump(self) -> None:
         self._pump_scheduled = False
+        pumped_at, self._pumped_at = self._pumped_at, time.time()
         try:
+            # By the time of day, which unlike the monotonic clock goes on while a machine sleeps.
+            if self._pumped_at - pumped_at > self._stall_seconds:
+                self.core.on_stalled(time.time())
             if self.node.take_turn(time.time(), _SLICE):
                 self.wake()
             else:

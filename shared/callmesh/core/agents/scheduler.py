@@ -30,7 +30,7 @@ class Scheduler:
         self._running: dict[str, Running] = {}
         self._numbers = itertools.count(1)
         self.suspects = Suspects(world, self.guard, self.enqueue)
-        self._uncommitted_blame = 0
+        self._uncommitted_blame = self._unconfirmed_claims = 0
 
     def is_full(self, capability: str) -> bool:
         agent = self._agents.get(capability)
@@ -233,8 +233,19 @@ class Scheduler:
     def _on_blame_committed(self) -> None:
         self._uncommitted_blame -= 1
 
+    def await_claim(self) -> None:
+        """No handler begins until this batch has passed the fence."""
+        self._unconfirmed_claims += 1
+        self._world.after_commit(self._on_claim_confirmed)
+
+    def _on_claim_confirmed(self) -> None:
+        self._unconfirmed_claims -= 1
+
     def _begin(self, running: Running) -> None:
         if not (jobs := running.jobs):
+            return
+        if self._unconfirmed_claims:
+            self._world.after_commit(partial(self._begin, running))
             return
         now = running.begun_at = self._world.now
         running.places = [*jobs]

@@ -174,6 +174,12 @@ class Core:
         for partition in self._partitions.values():
             partition.claim()
 
+    def on_stalled(self, now: float) -> None:
+        """The process has stood still, so another worker may be running its jobs by now."""
+        if self.is_serving:
+            self.claim(now)
+            self._scheduler.await_claim()
+
     def serve(self, now: float) -> None:
         self._at(now)
         self._world.is_serving, self.condition.recovering = True, None
