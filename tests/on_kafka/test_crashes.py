@@ -5,6 +5,7 @@ import signal
 from contextlib import closing
 
 import httpx
+import pytest
 from click.testing import CliRunner
 
 from callmesh.cli import main
@@ -138,19 +139,25 @@ def test_sigterm_lets_running_handlers_finish_and_starts_no_more(rig):
     rig.open_gate("gate")
     assert agent.wait(60) == 0
     assert texts(rig) == ["wait gate"]
+    assert len(rig.read("supervisor.replies")) == 1
 
     rig.start("agents")
     rig.results(2)
     assert sorted(texts(rig)) == ["late", "next", "wait gate"]
 
 
-def test_a_handler_goes_on_through_a_deploy_and_can_still_be_cancelled(rig):
-    _, old = rig.start("supervisor", "agents")
+@pytest.mark.parametrize("first_to_act", ["new", "old"])
+def test_a_handler_goes_on_through_a_deploy_and_can_still_be_cancelled(rig, first_to_act):
+    _, old = rig.start("supervisor", "agents", flags=["--grace=100"])
     for number in range(4):
         rig.submit(f"T-{number}", f"wait gate-{number}")
     until(lambda: len(rig.effects()) == 4)
+    if first_to_act == "old":
+        old.terminate()
+        rig.wait_for_log(old, "stopping")
     new = rig.start("agents")
-    old.terminate()
+    if first_to_act == "new":
+        old.terminate()
     rig.wait_for_log(new, "serving partitions [0, 1]")
     rig.submit("T-4", "quick")
     rig.results(1)
@@ -158,7 +165,7 @@ def test_a_handler_goes_on_through_a_deploy_and_can_still_be_cancelled(rig):
     rig.cli("runs", "cancel", "T-0")
     for number in 1, 2, 3:
         rig.open_gate(f"gate-{number}")
-    assert old.wait(20) == 0  # short of its grace period, so the first handler was stopped
+    assert old.wait(60) == 0  # short of its grace period, so the first handler was stopped
     statuses = [result["status"] for _, result in sorted(rig.results(5).items())]
     assert statuses == ["cancelled", *["completed"] * 4]
     assert [effect["pid"] for effect in rig.effects()] == [*[old.pid] * 4, new.pid]

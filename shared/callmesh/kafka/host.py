@@ -251,6 +251,12 @@ class Host:
         if self._fencing is not None:
             await asyncio.shield(self._fencing)
 
+    @property
+    def is_alone(self) -> bool:
+        """With only one partition, a peer would own nothing, and so cannot be ruled out."""
+        owned = len(self.node.table.partitions)
+        return self.node.serving and owned == self.connection.layout.partitions > 1
+
     def drain(self) -> None:
         self.core.draining = True
         self._show_state()

@@ -146,8 +146,9 @@ class Worker:
         def is_over() -> bool:
             return not host.core.is_busy or time.monotonic() - began > self._grace
 
-        if not host.core.has_leases:  # so only the partition's owner can record an outcome
-            await _until(is_over)
+        # Without leases, only a partition's owner can record an outcome. And a worker with no
+        # peer to hand over to can still answer its callers, until one comes.
+        await _until(lambda: is_over() or (host.core.has_leases and not host.is_alone))
         await app.group.leave()
         await _until(lambda: not host.core.has_leases or is_over())
         last_words = host.give_up()
