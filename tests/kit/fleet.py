@@ -6,7 +6,7 @@ from callmesh import Capability, Service
 from callmesh.core.outside import control_record, new_request, request_record
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.events import Event
-from callmesh.protocol.messages import Cancel, Outcome
+from callmesh.protocol.messages import Cancel, Outcome, Signal
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
 
@@ -99,6 +99,10 @@ class Fleet:
         self.log.append(
             [request_record(self.log.topics, directory.find(capability.name), request, None)]
         )
+
+    def signal(self, capability, text, name):
+        signal = Signal(capability=capability.name, call_id=text, name=name, value="in time")
+        self.log.append([control_record(self.log.topics, self.service.name, 0, signal)])
 
     def cancel(self, text):
         cancel = Cancel(capability=work.name, call_id=text)

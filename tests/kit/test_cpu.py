@@ -68,3 +68,37 @@ def test_heavy_runs_end_under_a_stream_of_light_ones_and_their_clocks_do_not_lag
     endings = scene.fleet.endings
     assert [endings.get(f"heavy {number}", "open") for number in range(10)] == [None] * 10
     assert max(scene.lags) < 0.001
+
+
+def test_a_signal_that_came_in_time_beats_its_timeout_however_long_the_run_waits_for_its_turn():
+    cpu_seconds, service = [0.0], Service("desk")
+
+    async def receive(ctx, name, seconds):
+        async with asyncio.timeout(seconds):
+            return await ctx.receive(name, str)
+
+    @service.workflow(heavy)
+    async def workflow(ctx, text):
+        cpu_seconds[0] += 0.02
+        if text == "patient":
+            return " ".join(await asyncio.gather(receive(ctx, "a", 10), receive(ctx, "b", 16)))
+        await ctx.receive("go", str)
+        cpu_seconds[0] += 1
+        fleet.log.now += 1
+        return text
+
+    fleet = Fleet(service, stopwatch=lambda: cpu_seconds[0])
+    fleet.start().take_over()
+    others = [f"{number}" for number in range(12)]
+    for text in *others, "patient":
+        fleet.ask(text, heavy)
+    began = fleet.log.now
+    fleet.run(7)
+    for text in others:
+        fleet.signal(heavy, text, "go")
+    fleet.signal(heavy, "patient", "a")
+    fleet.run(60, until=lambda: fleet.log.now > began + 12)
+    fleet.signal(heavy, "patient", "b")
+    fleet.run(30)
+    (ended,) = (event for event in fleet.events("ended") if event.call_id == "patient")
+    assert (ended.failure, ended.at > began + 17) == (None, True)

@@ -117,6 +117,18 @@ def test_a_killer_that_runs_on_through_a_rebalance_gets_no_other_call_blamed():
     assert scene.failures() == {"kills 1.5": "crashed"}
 
 
+def test_a_slow_killer_is_found_though_a_rebalance_comes_during_each_of_its_trials():
+    scene = Scene()
+    scene.fleet.ask("kills 15")
+    for deaths in range(1, 6):
+        scene.run(30, until=lambda deaths=deaths: scene.deaths == deaths, quick_calls=False)
+        scene.run(9, quick_calls=False)
+        scene.worker.let_go()
+        scene.worker.take_over()
+    scene.run(60, quick_calls=False)
+    assert (scene.failures(), scene.deaths) == ({"kills 15": "crashed"}, 5)
+
+
 def test_the_registry_says_that_suspects_are_being_isolated():
     scene = Scene()
     scene.fleet.ask("kills 0")

@@ -291,6 +291,21 @@ def test_a_call_that_no_commit_knew_of_begins_once(successor):
     assert (fleet.endings, fleet.starts) == ({"long": None}, {"long": 1})
 
 
+def test_a_call_that_no_commit_knew_of_is_waited_for_after_a_quick_second_move():
+    fleet = Fleet(tools())
+    first = fleet.start().take_over()
+    first.commits_hang = True
+    fleet.ask("long")
+    fleet.run()
+    first.is_stalled = True
+    moves(fleet, fleet.start().take_over())
+    fleet.run(0.3)
+    first.is_stalled = False
+    first.recover()
+    fleet.run(2 * LEASE_SECONDS)
+    assert fleet.starts == {"long": 1}
+
+
 def test_when_a_lease_lapses_too_soon_the_first_outcome_wins_and_the_other_handler_stops():
     fleet, first = with_a_call_running()
     second = moves(fleet, first)

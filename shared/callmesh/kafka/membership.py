@@ -1,16 +1,30 @@
 """The worker's place in its consumer group. Everything here runs on the polling thread."""
 
+import logging
+import threading
+import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.reader import poll, raise_if_lasting
 from callmesh.protocol.records import Place
 
+log = logging.getLogger("callmesh.worker")
+
 _POLL_SECONDS = 0.1
+_LOOK_SECONDS = 0.5
+# With no member id, while Kafka answers. It doubles each time, in case a broker is only slow.
+_FIRST_PATIENCE_SECONDS = 2.0
+# With one. A peer can hold up a rebalance for as long as its last commit.
+_MAX_PATIENCE_SECONDS = 60.0
+
+
+_Callback = Callable[[Consumer, list[TopicPartition]], None]
 
 
 class Evicted(Exception):
@@ -50,19 +64,17 @@ class Membership:
         self._fetching = False
         self._paused: frozenset[Place] = frozenset()
         self._group = clients.prefix
-        self._consumer = clients.member()
-        self._consumer.subscribe(
-            sorted(topics),
-            on_assign=self._assigned,
-            on_revoke=self._revoked,
-            on_lost=self._lost,
-        )
+        self._clients, self._topics = clients, sorted(topics)
+        self._patience = _FIRST_PATIENCE_SECONDS
+        self._join()
 
     def poll(
         self, ready: tuple[Assignment, Mapping[Place, int]] | None, paused: frozenset[Place]
     ) -> Polled:
         if ready is not None and ready[0] is self._assignment:
             self._fetch(ready[1], paused)
+        if self._assignment is None:
+            self._see_to_joining()
         rebalances, polled = self._rebalances, Polled()
         messages = poll(self._consumer, _POLL_SECONDS)
         if rebalances != self._rebalances:
@@ -90,6 +102,47 @@ class Membership:
         """Leaves the group, revoking first."""
         self._consumer.close()
 
+    def _join(self) -> None:
+        consumer = self._consumer = self._clients.member()
+        self._stuck_since: float | None = None
+        self._looked_at = time.monotonic()
+
+        def while_ours(callback: _Callback) -> _Callback:
+            return lambda *given: callback(*given) if consumer is self._consumer else None
+
+        consumer.subscribe(
+            self._topics,
+            on_assign=while_ours(self._assigned),
+            on_revoke=while_ours(self._revoked),
+            on_lost=while_ours(self._lost),
+        )
+
+    def _see_to_joining(self) -> None:
+        """Replaces a consumer that has stopped trying.
+
+        A broker that wakes from a stall can list no brokers. librdkafka then drops the request for
+        metadata that its join waits for, and waits for ever.
+        """
+        now = time.monotonic()
+        if now < self._looked_at + _LOOK_SECONDS:
+            return
+        self._looked_at = now
+        if self._stuck_since is None or not self._is_answered():
+            self._stuck_since = now
+            return
+        patience = _MAX_PATIENCE_SECONDS if self._consumer.memberid() else self._patience
+        if now - self._stuck_since >= patience:
+            log.warning("Kafka answers, and no assignment comes: joining with a new consumer")
+            self._patience = min(2 * self._patience, _MAX_PATIENCE_SECONDS)
+            stuck = self._consumer
+            self._join()
+            threading.Thread(target=stuck.close, name="close", daemon=True).start()
+
+    def _is_answered(self) -> bool:
+        with suppress(KafkaException):
+            return bool(self._consumer.list_topics(self._topics[0], _LOOK_SECONDS).brokers)
+        return False
+
     def _fetch(self, offsets: Mapping[Place, int], paused: frozenset[Place]) -> None:
         if not self._fetching:
             self._consumer.assign([TopicPartition(*place, at) for place, at in offsets.items()])
@@ -105,6 +158,7 @@ class Membership:
 
     def _take(self, assignment: Assignment) -> None:
         self._assignment = assignment
+        self._stuck_since, self._patience = None, _FIRST_PATIENCE_SECONDS
         self._rebalances += 1
         self._consumer.assign([])
         self._on_assigned(assignment)
@@ -119,3 +173,4 @@ class Membership:
         # librdkafka would remember a pause into the next assignment.
         consumer.resume([TopicPartition(*place) for place in self._paused])
         self._assignment, self._fetching, self._paused = None, False, frozenset()
+        self._looked_at = time.monotonic()

@@ -22,13 +22,19 @@ def status_of(
     if question is not None:
         return "waiting", f"for an answer to question {question.id}, in queue {question.queue}"
     if isinstance(row, JobRow):
-        last = row.tries.failures[-1] if row.tries and row.tries.failures else None
-        if last and last.retry_after is not None:
-            return "held", f"until {row.request.capability} is back: {last.message}"
-        return "running", f"attempt {row.request.attempt}"
+        return _status_of_job(row)
     if calls:
         return "waiting", f"for {calls[0].request.capability}, which is itself waiting"
     return "waiting", RUN.states["begun" if begun and row.failed_at is None else "queued"]
+
+
+def _status_of_job(row: JobRow) -> tuple[RunStatus, str]:
+    last = row.tries.failures[-1] if row.tries and row.tries.failures else None
+    if last and last.retry_after is not None:
+        return "held", f"until {row.request.capability} is back: {last.message}"
+    if row.trial and row.trial.verdict_at:
+        return "running", f"suspected of killing {row.starts} workers, and about to fail"
+    return "running", f"attempt {row.request.attempt}"
 
 
 def describe_call(call: CallRow) -> str:

@@ -181,7 +181,7 @@ class Jobs:
     def release(self) -> bool:
         """Whether every job that may be running says so in its row."""
         are_marked = [self.leasing.release(job) for job in list(self._open.values())]
-        return all(are_marked)
+        return all(are_marked) and not self.leasing.may_lack_word
 
     def drop(self) -> None:
         for job in self._open.values():

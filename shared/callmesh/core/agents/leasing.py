@@ -10,7 +10,7 @@ A lease is for one attempt. So an outcome never ends a later attempt, and never 
 
 from typing import Protocol
 
-from callmesh.core.agents.away import Away
+from callmesh.core.agents.away import RENEWAL_SECONDS, Away
 from callmesh.core.agents.job import Job, job_key
 from callmesh.core.agents.leases import Leases
 from callmesh.core.agents.scheduler import Scheduler
@@ -44,6 +44,7 @@ class Leasing:
         self._scheduler = scheduler
         self._away = away
         self._jobs = jobs
+        self._began_at = state.world.now
         self._leases = Leases(state, self._on_lapsed)
 
     # Taking over.
@@ -57,6 +58,12 @@ class Leasing:
     def is_in_crash_loop(self) -> bool:
         """New work must then wait too, or it would kill each owner before any lease had lapsed."""
         return self._state.quick_deaths >= _DEATHS_OF_A_CRASH_LOOP
+
+    @property
+    def may_lack_word(self) -> bool:
+        """Whether a request that is still unread may be running, and its lease not yet sent."""
+        is_early = self._world.now < self._began_at + _TICKS_FOR_WORD * RENEWAL_SECONDS
+        return is_early and self._state.has_unmarked_leases and self._world.has_leases
 
     def wait_for_word(self, key: str, row: JobRow) -> None:
         """For a job with no row: only the first moments after a takeover are spent on that."""
@@ -95,12 +102,14 @@ class Leasing:
             self._jobs.save(job)
             self._scheduler.enqueue(job)
             return True
-        self._scheduler.suspects.end_trial(job)
         self.detach(job)
         if not self._world.has_leases:  # so nobody would ever say that this start was harmless
+            self._scheduler.suspects.end_trial(job)
             if running and blame.take_back(row, self._world.life):
                 self._jobs.save(job)
-        elif job.is_leased and not row.leased:
+            return True
+        self._scheduler.suspects.adjourn(job)
+        if job.is_leased and not row.leased:
             if self._world.is_batch_full or (job.agent and job in job.agent.unclaimed):
                 return False
             row.leased = True
@@ -192,6 +201,7 @@ class Leasing:
         elif (job := self._jobs.in_memory(key)) and job.row.request.turn == call.turn:
             self._leases.end(key, call.turn)
             if job.is_leased and blame.take_back(job.row, message.life):
+                job.row.trial = None
                 self._jobs.save(job)
             self._on_lapsed(key)
 

@@ -154,11 +154,20 @@ class Suspects:
             self._wake_at("head start", now + _head_start(job))
 
     def end_trial(self, job: Job, *, save: bool = True) -> None:
-        """Its handler has ended, or runs on where this worker can no longer weigh it."""
+        """Its handler has ended, or been told to."""
         if hearing := self._on_trial.pop(job, None):
             self._others_are_next |= hearing.is_quiet
             if save:
                 self._weigh(job, hearing, 0)
+
+    def adjourn(self, job: Job) -> None:
+        """Its handler runs on as an errand, which can change no row.
+
+        Some weight stays. A dead worker's replacement sets off a rebalance, maybe in every trial.
+        """
+        if hearing := self._on_trial.pop(job, None):
+            weight = hearing.trial.weight - hearing.weight_before
+            self._weigh(job, hearing, min(weight, _BESIDE_NEW_WORK))
 
     def on_freed(self, running: Running) -> None:
         self._executions.discard(running)

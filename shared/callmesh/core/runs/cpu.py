@@ -55,8 +55,11 @@ class CpuTurns:
             self._rest_until = min(now + _TRIP_SECONDS, self._longest_rest_until)
             self._set_timer()
 
+    def has_waited(self, run: Run) -> bool:
+        return run is self._in_turn
+
     def must_wait(self, run: Run) -> bool:
-        if run is self._in_turn:
+        if self.has_waited(run):
             return False
         if run in self._lines.get(_line_of(run), ()):
             return True

@@ -25,7 +25,7 @@ from callmesh.core.workflow.commands import (
     StartCall,
     Step,
 )
-from callmesh.core.workflow.instance import Instance, NoTimerDue
+from callmesh.core.workflow.instance import Instance
 from callmesh.core.workflow.replay import (
     CannotContinue,
     deliver,
@@ -68,9 +68,12 @@ class Driver:
         self._instances = instances
 
     def advance(
-        self, run: Run, cause: Cause | None, must_stop: Callable[[], bool]
+        self, run: Run, cause: Cause | None, must_stop: Callable[[], bool], not_before: float
     ) -> Ending | None:
-        """Delivers the entries that wait, or else `cause` as a new one."""
+        """Delivers the entries that wait, or else `cause` as a new one.
+
+        An entry is moved to `not_before`, so that the timers it sets lose no time to its wait.
+        """
         journal = run.journal
         # Written once, with its reaction, unless the delivery fails.
         new = None if cause is None else journal.next_entry(cause)
@@ -82,7 +85,7 @@ class Driver:
                 replay(instance, journal.read(0, journal.delivered))
             ending = None
             while ending is None and (new or journal.has_undelivered):
-                ending = self._step(run, instance, new or journal[journal.delivered])
+                ending = self._step(run, instance, new or journal[journal.delivered], not_before)
                 new = None
                 if self._world.is_batch_full or must_stop():
                     break
@@ -145,14 +148,17 @@ class Driver:
             repeat = replace(command, again=True) if isinstance(command, StartCall) else command
             self._carry_out(run, repeat)
 
-    def _step(self, run: Run, instance: Instance, entry: EntryRow) -> Ending | None:
+    def _step(
+        self, run: Run, instance: Instance, entry: EntryRow, not_before: float
+    ) -> Ending | None:
         row, number = run.row, run.journal.delivered
-        entry.at = max(entry.at, instance.loop.now)  # the one before may have been restamped
-        try:
-            step = deliver(instance, entry, row.revision)
-        except NoTimerDue:
+        # By its own time, or it could fire a later timer ahead of what came in time for that.
+        due = instance.loop.next_timer()
+        if isinstance(entry.cause, TimerFired) and (due is None or due > entry.at):
             self._forget_timer(run, number)
             return None
+        entry.at = max(entry.at, instance.loop.now, not_before)
+        step = deliver(instance, entry, row.revision)
         blame.clear(entry)
         entry.reaction = Reaction(
             digest=step.digest,
@@ -167,7 +173,7 @@ class Driver:
         return step.ending
 
     def _forget_timer(self, run: Run, number: int) -> None:
-        """New code has moved or removed a timer that had not been delivered yet."""
+        """An earlier entry, or new code, has moved or removed the timer that this one was for."""
         later = [entry.cause for entry in run.journal.read(number + 1, run.journal.length)]
         run.journal.truncate(number)
         for cause in later:

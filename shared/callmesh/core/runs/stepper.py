@@ -234,7 +234,6 @@ class Stepper:
 
     def _take_cpu_turn(self, run: Run) -> None:
         if run.open and run.phase != "quarantined":
-            run.journal.restamp_next()
             self.wake(run, None)
 
     def _advance_unless_paused(self, run: Run) -> None:
@@ -248,8 +247,9 @@ class Stepper:
             self.rest(run)
             return
         try:
+            not_before = self._world.now if self._cpu.has_waited(run) else 0.0
             with self._cpu.timing(run) as has_had_its_turn:
-                ending = self._driver.advance(run, cause, has_had_its_turn)
+                ending = self._driver.advance(run, cause, has_had_its_turn, not_before)
         except CannotContinue as why:
             self.park(run, str(why))
             return

@@ -81,21 +81,12 @@ class Journal:
         else:
             self.size -= len(self._state.table.get(key) or b"")
         self.size += self._state.put(key, entry)
+        self._last_at = max(self._last_at, entry.at)
         if entry.reaction is not None:
             self.delivered, self.wake_at = number + 1, entry.reaction.wake_at
 
     def append(self, cause: Cause) -> None:
         self.write(self.length, self.next_entry(cause))
-
-    def restamp_next(self) -> None:
-        """Moves the next entry to now, so that the timers it sets lose no time to its wait.
-
-        It overtakes no timer, because a timer fires only by an entry of its own.
-        """
-        if self.has_undelivered:
-            entry = self[self.delivered]
-            entry.at = self._last_at = max(self._last_at, self._state.world.now)
-            self.write(self.delivered, entry)
 
     def move_to(self, changelog: Changelog) -> None:
         """A big one stays with the open work, because a move is one step."""
