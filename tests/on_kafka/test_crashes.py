@@ -93,10 +93,10 @@ def test_a_request_that_kills_its_worker_is_dead_lettered_and_its_neighbours_fin
     steps = ("die" if number == 3 else f"nap {number}" for number in range(8))
     rig.produce("tickets", *({"id": f"T-{n}", "steps": [step]} for n, step in enumerate(steps)))
     rig.wait_for("agents.requests", 8)
-    deaths, worker, is_said = 0, rig.worker("agents"), False
+    deaths, worker, is_said = 0, rig.spawn("worker", "on_kafka.hasty:agents"), False
     while len(rig.read("results")) < 8:
         if worker.wait(0.5) is not None:
-            deaths, worker = deaths + 1, rig.worker("agents")
+            deaths, worker = deaths + 1, rig.spawn("worker", "on_kafka.hasty:agents")
             assert deaths <= 4  # the fourth if a neighbour was still running at the third
         is_said = is_said or (deaths >= 3 and "isolating" in doctor(rig))
 
