@@ -113,7 +113,7 @@ class Intake:
         service.workflow(Capability("take", str, str), input=Topic("{namespace}.tickets"))(take)
         settings = Settings(brokers=rig.brokers, namespace=rig.namespace, partitions=1)
         self.rig, self.connection = rig, Connection(service, settings, None)
-        self.committer = self.connection.committer
+        self.committer = self.connection.first_committer
         self.input = Place(rig.topic("tickets"), 0)
         self.fence = Place(self.connection.topic("replies"), 0)
         with closing(self.connection.clients.member()) as consumer:

@@ -40,7 +40,7 @@ class Writer:
         settings = Settings(brokers=proxy.address, namespace=rig.namespace, partitions=1)
         self.proxy = proxy
         self.connection = Connection(Service("writer"), settings, None)
-        self.committer = self.connection.committer
+        self.committer = self.connection.first_committer
         self.place = Place(self.connection.topic("replies"), 0)
         with closing(self.connection.clients.member()) as consumer:
             self._generation = consumer.consumer_group_metadata()

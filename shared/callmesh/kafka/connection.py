@@ -101,7 +101,7 @@ class Connection:
         self.outbox = Outbox(
             service.name, self.layout, self.destinations, self.sender, partial(Sender, self.clients)
         )
-        self.committer = self.new_committer(self.clients.new_transactional_id())
+        self.first_committer = self.new_committer(self.clients.new_transactional_id())
 
     def new_committer(self, transactional_id: str) -> Committer:
         parts = self.topic_ids, self.destinations, self.outbox

@@ -1,17 +1,14 @@
 """Checks a topic before its first use, so that a missing one cannot fail a transaction twice."""
 
-import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, TopicInfo
+from callmesh.kafka.looks import looks
 from callmesh.protocol.records import Record, TopicChanged
 
 _MAX_REMEMBERED = 10_000
-# A topic that was just made may take a moment to reach the broker that we ask.
-_SECOND_LOOKS = 5
-_LOOK_SECONDS = 0.2
 
 
 class Destinations:
@@ -55,10 +52,9 @@ class Destinations:
     def check_own(self) -> None:
         """A commit may have failed for want of one of these, which a fresh start would make."""
         wanted = self._own.keys() - self._inputs
-        for _ in range(_SECOND_LOOKS):
+        for _ in looks():
             if not (gone := wanted - self._cluster.describe(wanted).keys()):
                 return
-            time.sleep(_LOOK_SECONDS)
         raise TopicChanged(f"{min(gone)} was deleted, with whatever it held")
 
     def forbidden(self, topics: Iterable[str]) -> str | None:
@@ -68,12 +64,11 @@ class Destinations:
     def _look_up(self, topics: set[str]) -> dict[str, int | SetupError]:
         if len(self._others) > _MAX_REMEMBERED:
             self._others = {}
-        found = {topic: partitions_of(self._cluster, topic) for topic in topics}
-        for _ in range(_SECOND_LOOKS):
-            if not (new := [t for t in topics if found[t] == 0 and t not in self._others]):
+        found: dict[str, int | SetupError] = {}
+        for _ in looks():
+            found |= {topic: partitions_of(self._cluster, topic) for topic in topics}
+            if not (topics := {t for t in topics if found[t] == 0 and t not in self._others}):
                 break
-            time.sleep(_LOOK_SECONDS)
-            found |= {topic: partitions_of(self._cluster, topic) for topic in new}
         self._others.update({t: n if isinstance(n, int) else 0 for t, n in found.items()})
         return found
 

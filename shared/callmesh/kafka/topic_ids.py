@@ -19,21 +19,18 @@ healthy, with every open run gone.
 
 import logging
 import threading
-import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, TopicInfo
 from callmesh.kafka.floors import floors_in, with_floor, without_floor
+from callmesh.kafka.looks import looks
 from callmesh.protocol.records import Place, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 
 log = logging.getLogger("callmesh.worker")
 
 _LABEL = "callmesh.topic-id="
-# A broker can be behind on which topics and partitions exist, so one answer proves no absence.
-_SECOND_LOOKS = 5
-_LOOK_SECONDS = 0.2
 
 
 class TopicIds:
@@ -124,12 +121,10 @@ class TopicIds:
         return offsets
 
     def _describe(self, assigned: Sequence[Place]) -> dict[str, TopicInfo]:
-        found = self._cluster.describe(self._ids)
-        for _ in range(_SECOND_LOOKS):
+        for _ in looks():
+            found = self._cluster.describe(self._ids)
             if self._ids.keys() - self._deleted <= found.keys() and not _unlisted(assigned, found):
                 break
-            time.sleep(_LOOK_SECONDS)
-            found = self._cluster.describe(self._ids)
         return found
 
     def _check_state_was_kept(self, commits: Mapping[Place, tuple[int, str]]) -> None:

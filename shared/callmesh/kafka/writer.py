@@ -36,7 +36,7 @@ class Writer:
         self.link = Link(self._usual_timeout)
         self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self._committer = connection.committer
+        self._committer = connection.first_committer
         self._thread = ThreadPoolExecutor(1, "commit")
         self._abandoned: asyncio.Future[None] = self._loop.create_future()
 
