@@ -105,6 +105,7 @@ class Membership:
     def _join(self) -> None:
         consumer = self._consumer = self._clients.member()
         self._stuck_since: float | None = None
+        self._has_id = False
         self._looked_at = time.monotonic()
 
         def while_ours(callback: _Callback) -> _Callback:
@@ -127,10 +128,11 @@ class Membership:
         if now < self._looked_at + _LOOK_SECONDS:
             return
         self._looked_at = now
-        if self._stuck_since is None or not self._is_answered():
+        had_id, self._has_id = self._has_id, bool(self._consumer.memberid())
+        if self._stuck_since is None or had_id != self._has_id or not self._is_answered():
             self._stuck_since = now
             return
-        patience = _MAX_PATIENCE_SECONDS if self._consumer.memberid() else self._patience
+        patience = _MAX_PATIENCE_SECONDS if self._has_id else self._patience
         if now - self._stuck_since >= patience:
             log.warning("Kafka answers, and no assignment comes: joining with a new consumer")
             self._patience = min(2 * self._patience, _MAX_PATIENCE_SECONDS)

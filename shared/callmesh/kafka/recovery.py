@@ -2,12 +2,19 @@
 
 from collections import deque
 
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaError, KafkaException
 
 from callmesh.errors import BrokerUnreachable
 from callmesh.kafka.membership import Evicted
-from callmesh.kafka.refusals import is_bad_record
 
+# The same batch would be refused again. A fresh start counts against the work that made it.
+_REFUSALS = (
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_TIMESTAMP,
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+)
 _MOST_RECOVERIES = 20
 _WINDOW_SECONDS = 600.0
 _MAX_PAUSE_SECONDS = 2.0
@@ -23,8 +30,7 @@ class Recoveries:
         if len(self._times) == _MOST_RECOVERIES and now - self._times[0] < _WINDOW_SECONDS:
             return False
         if isinstance(error, KafkaException):
-            # That batch would be refused again. A fresh start counts against the work that made it.
-            return not is_bad_record(error.args[0])
+            return error.args[0].code() not in _REFUSALS
         return isinstance(error, BrokerUnreachable | Evicted)
 
     def begin(self, now: float) -> float:

@@ -27,13 +27,6 @@ _INVALID = (
     KafkaError.INVALID_SESSION_TIMEOUT,
     KafkaError.INVALID_TRANSACTION_TIMEOUT,
 )
-_BAD_RECORD = (
-    KafkaError.INVALID_RECORD,
-    KafkaError.INVALID_TIMESTAMP,
-    KafkaError.MSG_SIZE_TOO_LARGE,
-    KafkaError.POLICY_VIOLATION,
-    KafkaError.RECORD_LIST_TOO_LARGE,
-)
 # By their text, since a connection that drops during a handshake has the same codes.
 _HANDSHAKES = {
     r"certificate verify failed|hostname mismatch": (
@@ -61,10 +54,6 @@ def is_denial(error: KafkaError) -> bool:
 
 def is_invalid(error: KafkaError) -> bool:
     return error.code() in _INVALID
-
-
-def is_bad_record(error: KafkaError) -> bool:
-    return error.code() in _BAD_RECORD
 
 
 def denied(action: str) -> SetupError:

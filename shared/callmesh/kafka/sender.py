@@ -11,7 +11,7 @@ from confluent_kafka import KafkaError, KafkaException, Message
 
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import Clients, produce
-from callmesh.kafka.refusals import denied, is_bad_record, is_denial
+from callmesh.kafka.refusals import denied, is_denial
 from callmesh.protocol.records import Record
 
 log = logging.getLogger("callmesh.worker")
@@ -19,6 +19,12 @@ log = logging.getLogger("callmesh.worker")
 _DELIVERY_SECONDS = 40.0  # past the producer's own timeout, so that a report has come
 _QUEUE_WAIT_SECONDS = 0.05
 _REMINDER_SECONDS = 60.0
+# These stop the worker. So not a bad timestamp, say, which passes once a clock is put right.
+_REFUSED = (
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError._UNKNOWN_PARTITION,
+)
 
 
 class Receipt:
@@ -124,6 +130,6 @@ def _explain(error: KafkaError | None, record: Record) -> Exception | None:
     if is_denial(error):
         return denied(f"Write topic {record.topic}")
     what = f"a record of {record.size:,} bytes for {record.topic}"
-    if is_bad_record(error) or error.code() == KafkaError._UNKNOWN_PARTITION:
+    if error.code() in _REFUSED:
         return SetupError(f"Kafka refused {what}: {error.str()}")
     return BrokerUnreachable(f"Kafka did not take {what}: {error.str()}")
