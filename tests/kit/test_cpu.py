@@ -70,7 +70,12 @@ def test_heavy_runs_end_under_a_stream_of_light_ones_and_their_clocks_do_not_lag
     assert max(scene.lags) < 0.001
 
 
-def test_a_signal_that_came_in_time_beats_its_timeout_however_long_the_run_waits_for_its_turn():
+@pytest.mark.parametrize(
+    ("first_at", "second_at", "times_out"), [(7, 12, False), (7, 25, True), (None, 25, True)]
+)
+def test_a_wait_for_the_cpu_does_not_decide_whether_a_signal_beats_its_timeout(
+    first_at, second_at, times_out
+):
     cpu_seconds, service = [0.0], Service("desk")
 
     async def receive(ctx, name, seconds):
@@ -81,7 +86,8 @@ def test_a_signal_that_came_in_time_beats_its_timeout_however_long_the_run_waits
     async def workflow(ctx, text):
         cpu_seconds[0] += 0.02
         if text == "patient":
-            return " ".join(await asyncio.gather(receive(ctx, "a", 10), receive(ctx, "b", 16)))
+            first = receive(ctx, "a", 10) if first_at else asyncio.sleep(10, "slept")
+            return " ".join(await asyncio.gather(first, receive(ctx, "b", 16)))
         await ctx.receive("go", str)
         cpu_seconds[0] += 1
         fleet.log.now += 1
@@ -89,16 +95,18 @@ def test_a_signal_that_came_in_time_beats_its_timeout_however_long_the_run_waits
 
     fleet = Fleet(service, stopwatch=lambda: cpu_seconds[0])
     fleet.start().take_over()
-    others = [f"{number}" for number in range(12)]
+    others = [f"{number}" for number in range(24)]
     for text in *others, "patient":
         fleet.ask(text, heavy)
     began = fleet.log.now
     fleet.run(7)
     for text in others:
         fleet.signal(heavy, text, "go")
-    fleet.signal(heavy, "patient", "a")
-    fleet.run(60, until=lambda: fleet.log.now > began + 12)
+    if first_at:
+        fleet.signal(heavy, "patient", "a")
+    fleet.run(60, until=lambda: fleet.log.now > began + second_at)
     fleet.signal(heavy, "patient", "b")
-    fleet.run(30)
+    fleet.run(40)
     (ended,) = (event for event in fleet.events("ended") if event.call_id == "patient")
-    assert (ended.failure, ended.at > began + 17) == (None, True)
+    assert ended.at > began + 26  # so it did wait
+    assert (ended.failure is not None, "TimeoutError" in str(ended.failure)) == (times_out,) * 2

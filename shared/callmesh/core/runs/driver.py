@@ -157,6 +157,12 @@ class Driver:
         if isinstance(entry.cause, TimerFired) and (due is None or due > entry.at):
             self._forget_timer(run, number)
             return None
+        # A run that waits for the CPU journals only one timer. Load must not excuse the others.
+        is_late = due is not None and due < entry.at and not isinstance(entry.cause, TimerFired)
+        if is_late and not_before:
+            later = [entry, *run.journal.read(number + 1, run.journal.length)]
+            run.journal.replace_from(number, [EntryRow(at=entry.at, cause=TimerFired()), *later])
+            return None
         entry.at = max(entry.at, instance.loop.now, not_before)
         step = deliver(instance, entry, row.revision)
         blame.clear(entry)
@@ -174,11 +180,8 @@ class Driver:
 
     def _forget_timer(self, run: Run, number: int) -> None:
         """An earlier entry, or new code, has moved or removed the timer that this one was for."""
-        later = [entry.cause for entry in run.journal.read(number + 1, run.journal.length)]
-        run.journal.truncate(number)
-        for cause in later:
-            if not isinstance(cause, TimerFired):
-                run.journal.append(cause)
+        later = run.journal.read(number + 1, run.journal.length)
+        run.journal.replace_from(number, [e for e in later if not isinstance(e.cause, TimerFired)])
 
     def _act(self, run: Run, step: Step) -> None:
         for note in step.notes:

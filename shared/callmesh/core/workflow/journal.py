@@ -88,6 +88,11 @@ class Journal:
     def append(self, cause: Cause) -> None:
         self.write(self.length, self.next_entry(cause))
 
+    def replace_from(self, number: int, entries: list[EntryRow]) -> None:
+        self.truncate(number)
+        for entry in entries:
+            self.write(self.length, entry)
+
     def move_to(self, changelog: Changelog) -> None:
         """A big one stays with the open work, because a move is one step."""
         if changelog == "history" and self.size > _MAX_MOVED_BYTES:
