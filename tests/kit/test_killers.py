@@ -129,6 +129,31 @@ def test_a_slow_killer_is_found_though_a_rebalance_comes_during_each_of_its_tria
     assert (scene.failures(), scene.deaths) == ({"kills 15": "crashed"}, 5)
 
 
+def test_a_suspect_that_runs_on_through_rebalances_is_not_blamed_for_killers_that_spend():
+    scene = Scene()
+    scene.fleet.ask("long 9999")
+    for number in range(6):
+        scene.run(10, quick_calls=False)
+        scene.worker.let_go()
+        scene.worker.take_over()
+        scene.fleet.ask(f"kills 0 {number}", tokens=10)
+        scene.run(1, quick_calls=False)
+    scene.run(60, quick_calls=False)
+    assert (scene.deaths, scene.failures().get("long 9999")) == (6, None)
+
+
+def test_a_deploy_that_stops_a_suspect_keeps_the_weight_of_earlier_deaths():
+    scene = Scene()
+    scene.fleet.ask("kills 15")
+    scene.run(200, until=lambda: scene.deaths == 4, quick_calls=False)
+    scene.run(9, quick_calls=False)
+    scene.worker.let_go()
+    scene.worker.exit()
+    scene.worker = scene.fleet.start().take_over()
+    scene.run(200, until=scene.failures, quick_calls=False)
+    assert (scene.failures(), scene.deaths) == ({"kills 15": "crashed"}, 5)
+
+
 def test_the_registry_says_that_suspects_are_being_isolated():
     scene = Scene()
     scene.fleet.ask("kills 0")

@@ -291,17 +291,35 @@ def test_a_call_that_no_commit_knew_of_begins_once(successor):
     assert (fleet.endings, fleet.starts) == ({"long": None}, {"long": 1})
 
 
-def test_a_call_that_no_commit_knew_of_is_waited_for_after_a_quick_second_move():
+@pytest.mark.parametrize("stall_seconds", [0, 2.5])
+def test_a_call_that_no_commit_knew_of_is_waited_for_after_a_second_move(stall_seconds):
     fleet = Fleet(tools())
     first = fleet.start().take_over()
     first.commits_hang = True
     fleet.ask("long")
     fleet.run()
     first.is_stalled = True
-    moves(fleet, fleet.start().take_over())
+    second = fleet.start().take_over()
+    fleet.log.now += stall_seconds
+    moves(fleet, second)
     fleet.run(0.3)
     first.is_stalled = False
     first.recover()
+    fleet.run(2 * LEASE_SECONDS)
+    assert fleet.starts == {"long": 1}
+
+
+def test_a_lease_is_passed_on_by_an_owner_that_had_not_read_its_request():
+    fleet = Fleet(tools())
+    first = fleet.start().take_over()
+    first.commits_hang = True
+    fleet.ask("long")
+    fleet.run()
+    first.recover()
+    second = fleet.start().take_over()
+    second.host.core.draining = True
+    fleet.run(2.5)
+    moves(fleet, second)
     fleet.run(2 * LEASE_SECONDS)
     assert fleet.starts == {"long": 1}
 

@@ -7,7 +7,7 @@ stalled broker, or an open transaction that hides later records, would end every
 """
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -39,6 +39,9 @@ class Leases:
         self._numbers = itertools.count()
         # By the batch that must commit first.
         self._recalls: dict[int, dict[Hashable, LeasedCall]] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._leases)
 
     def covers(self, key: str, turn: Turn) -> bool:
         return key in self._leases and self._leases[key].turn == turn

@@ -14,11 +14,12 @@ from callmesh.core.agents.away import RENEWAL_SECONDS, Away
 from callmesh.core.agents.job import Job, job_key
 from callmesh.core.agents.leases import Leases
 from callmesh.core.agents.scheduler import Scheduler
+from callmesh.core.agents.suspects import call_off_trial
 from callmesh.core.serving import blame
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Tick
 from callmesh.protocol.names import partition_of
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import JobRow
 from callmesh.protocol.values import check_value
 
@@ -61,9 +62,14 @@ class Leasing:
 
     @property
     def may_lack_word(self) -> bool:
-        """Whether a request that is still unread may be running, and its lease not yet sent."""
-        is_early = self._world.now < self._began_at + _TICKS_FOR_WORD * RENEWAL_SECONDS
-        return is_early and self._state.has_unmarked_leases and self._world.has_leases
+        """Whether a request that is still unread may be running elsewhere."""
+        world, state = self._world, self._state
+        if any(self._jobs.in_memory(key) is None for key in self._leases):
+            return True
+        requests = Place(world.topics.of(world.service.name, "requests"), state.partition)
+        is_early = world.now < self._began_at + _TICKS_FOR_WORD * RENEWAL_SECONDS
+        is_behind = requests not in state.first_ends
+        return (is_early or is_behind) and state.has_unmarked_leases and world.has_leases
 
     def wait_for_word(self, key: str, row: JobRow) -> None:
         """For a job with no row: only the first moments after a takeover are spent on that."""
@@ -201,7 +207,7 @@ class Leasing:
         elif (job := self._jobs.in_memory(key)) and job.row.request.turn == call.turn:
             self._leases.end(key, call.turn)
             if job.is_leased and blame.take_back(job.row, message.life):
-                job.row.trial = None
+                call_off_trial(job.row)
                 self._jobs.save(job)
             self._on_lapsed(key)
 

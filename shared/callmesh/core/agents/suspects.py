@@ -19,7 +19,7 @@ from callmesh.core.agents.job import AgentQueue, Job, Running
 from callmesh.core.serving import blame
 from callmesh.core.state.world import World
 from callmesh.protocol.messages import Failure, Outcome
-from callmesh.protocol.rows import Trial
+from callmesh.protocol.rows import JobRow, Trial
 
 DEATHS_OF_A_SUSPECT = 2
 # Most killers kill within this time of their start, so older handlers are less likely to be one.
@@ -46,6 +46,10 @@ class _Hearing:
     is_quiet: bool
     begun_at: float | None = None
 
+    @property
+    def weight(self) -> int:
+        return self.trial.weight - self.weight_before
+
     def is_within(self, seconds: float, now: float) -> bool:
         return self.begun_at is None or now < self.begun_at + seconds
 
@@ -61,6 +65,7 @@ class Suspects:
         self._enqueue = enqueue
         self._waiting: dict[AgentQueue, list[Job]] = {}  # the next is last
         self._on_trial: dict[Job, _Hearing] = {}
+        self._adjourned: dict[Job, _Hearing] = {}  # until the job leaves this worker's memory
         # Also those that have left their partition, or will not stop. They can still kill.
         self._executions: set[Running] = set()
         self._accused: dict[Job, None] = {}
@@ -140,6 +145,7 @@ class Suspects:
     def begin_trial(self, job: Job, running: Running, *, is_quiet: bool) -> None:
         """Then count its start, and save it."""
         self._unlist(job, running.agent)
+        self._adjourned.pop(job, None)
         self._discount_explained(job)
         weight = job.row.trial.weight if job.row.trial else 0
         trial = job.row.trial = Trial(began_at=self._world.now, weight=weight)
@@ -155,26 +161,27 @@ class Suspects:
 
     def end_trial(self, job: Job, *, save: bool = True) -> None:
         """Its handler has ended, or been told to."""
+        self._adjourned.pop(job, None)
         if hearing := self._on_trial.pop(job, None):
             self._others_are_next |= hearing.is_quiet
             if save:
                 self._weigh(job, hearing, 0)
 
     def adjourn(self, job: Job) -> None:
-        """Its handler runs on as an errand, which can change no row.
+        """Its handler runs on as an errand. Its row can change only if the partition comes back.
 
         Some weight stays. A dead worker's replacement sets off a rebalance, maybe in every trial.
         """
         if hearing := self._on_trial.pop(job, None):
-            weight = hearing.trial.weight - hearing.weight_before
-            self._weigh(job, hearing, min(weight, _BESIDE_NEW_WORK))
+            self._adjourned[job] = hearing
+            self._weigh(job, hearing, min(hearing.weight, _BESIDE_NEW_WORK))
 
     def on_freed(self, running: Running) -> None:
         self._executions.discard(running)
 
     def note_company(self) -> None:
         """Other work is about to begin that is likelier than most to be a killer."""
-        if self._on_trial:
+        if self._on_trial or self._adjourned:
             for hearing in self._on_trial.values():
                 hearing.is_quiet = False
             self._company_until = self._world.now + QUIET_SECONDS
@@ -192,6 +199,8 @@ class Suspects:
         for job, hearing in self._on_trial.items():
             hearing.is_quiet &= hearing.is_within(QUIET_SECONDS, now)
             self._weigh(job, hearing, _IN_QUIET if hearing.is_quiet else weight * is_alone)
+        for job, hearing in self._adjourned.items():
+            self._weigh(job, hearing, min(hearing.weight, weight * is_alone))
 
     def _weigh(self, job: Job, hearing: _Hearing, weight: int) -> None:
         before, hearing.trial.weight = hearing.trial.weight, hearing.weight_before + weight
@@ -248,6 +257,14 @@ class Suspects:
         if len(unexplained := [life for life in lives if life not in self._explained]) < len(lives):
             row.starts = max(len(unexplained), DEATHS_OF_A_SUSPECT)
             row.started_by, row.trial = unexplained or None, None
+
+
+def call_off_trial(row: JobRow) -> None:
+    """For a handler that its worker stopped. After a planned move, earlier deaths still weigh."""
+    if row.trial and row.leased:
+        row.trial.weight = max(row.trial.weight - _BESIDE_NEW_WORK, 0)
+    else:
+        row.trial = None
 
 
 def _last_trial(job: Job) -> float:
