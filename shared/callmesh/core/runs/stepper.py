@@ -254,8 +254,10 @@ class Stepper:
             self.park(run, str(why))
             return
         if ending is None:
+            # Read first: `rest` can fill the batch, too late to set its timer for the next one.
+            was_batch_full = self._world.is_batch_full
             self.rest(run)
-            if run.journal.has_undelivered and not self._world.is_batch_full:
+            if run.journal.has_undelivered and not was_batch_full:
                 self._wait_for_cpu(run, None)
             return
         try:
