@@ -6,7 +6,7 @@ from callmesh import Capability, Service
 from callmesh.core.outside import control_record, new_request, request_record
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.events import Event
-from callmesh.protocol.messages import Cancel, Outcome, Signal
+from callmesh.protocol.messages import Cancel, Outcome, PauseRun, Signal
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
 
@@ -103,6 +103,10 @@ class Fleet:
     def signal(self, capability, text, name):
         signal = Signal(capability=capability.name, call_id=text, name=name, value="in time")
         self.log.append([control_record(self.log.topics, self.service.name, 0, signal)])
+
+    def pause(self, capability, text, paused):
+        pause = PauseRun(capability=capability.name, call_id=text, paused=paused)
+        self.log.append([control_record(self.log.topics, self.service.name, 0, pause)])
 
     def cancel(self, text):
         cancel = Cancel(capability=work.name, call_id=text)

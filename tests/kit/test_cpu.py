@@ -110,3 +110,31 @@ def test_a_wait_for_the_cpu_does_not_decide_whether_a_signal_beats_its_timeout(
     (ended,) = (event for event in fleet.events("ended") if event.call_id == "patient")
     assert ended.at > began + 26  # so it did wait
     assert (ended.failure is not None, "TimeoutError" in str(ended.failure)) == (times_out,) * 2
+
+
+@pytest.mark.parametrize("batch_bytes", range(500, 4000, 250))
+def test_a_heavy_run_takes_its_next_entry_wherever_the_batch_fills(batch_bytes):
+    cpu_seconds, service = [0.0], Service("desk")
+
+    @service.workflow(other)
+    async def parent(ctx, text):
+        return await ctx.call(heavy, text)
+
+    @service.workflow(heavy)
+    async def child(ctx, text):
+        await ctx.receive("a", str)
+        cpu_seconds[0] += 1
+        return await ctx.receive("b", str)
+
+    fleet = Fleet(service, stopwatch=lambda: cpu_seconds[0], max_batch_bytes=batch_bytes)
+    fleet.start().take_over()
+    fleet.ask("parent", other)
+    fleet.run(3)
+    (child_id,) = (event.call_id for event in fleet.events("started") if event.parent)
+    fleet.pause(heavy, child_id, True)
+    fleet.signal(heavy, child_id, "a")
+    fleet.signal(heavy, child_id, "b")
+    fleet.run(3)
+    fleet.pause(heavy, child_id, False)
+    fleet.run(3)
+    assert fleet.endings == {child_id: None, "parent": None}
