@@ -15,6 +15,7 @@ class Scene:
     def __init__(self):
         self.cpu_seconds, self.steps = 0.0, []
         self.step_began_at, self.lags = {}, []  # how far each step's clock was behind
+        self.light_steps, self.slowed_light_step = 0, None  # as by the garbage collector
         service = Service("desk")
         for capability in heavy, light, other:
             service.workflow(capability)(self._workflow)
@@ -28,6 +29,9 @@ class Scene:
             if text.startswith("heavy"):
                 self.cpu_seconds += STEP_SECONDS
                 self.fleet.log.now += STEP_SECONDS
+            else:
+                self.cpu_seconds += 0.02 * (self.light_steps == self.slowed_light_step)
+                self.light_steps += 1
             began = ctx.now()
             await asyncio.sleep(0.01)
             self.lags.append(self.step_began_at.pop(text) - began.timestamp())
@@ -138,3 +142,16 @@ def test_a_heavy_run_takes_its_next_entry_wherever_the_batch_fills(batch_bytes):
     fleet.pause(heavy, child_id, False)
     fleet.run(3)
     assert fleet.endings == {child_id: None, "parent": None}
+
+
+@pytest.mark.parametrize("slowed_step", [0, 20])
+def test_one_slow_step_of_a_light_workflow_does_not_put_its_runs_behind_the_heavy_ones(slowed_step):
+    scene = Scene()
+    scene.ask_heavy_runs()
+    scene.fleet.run(60, until=lambda: len(scene.steps) >= 5)
+    scene.slowed_light_step = slowed_step
+    for number in range(20):
+        scene.fleet.ask(f"light {number}", light)
+    before = len(scene.steps)
+    assert scene.fleet.run(200, until=lambda: scene.light_steps == 60)
+    assert sum(step.startswith("heavy") for step in scene.steps[before:]) <= 1

@@ -5,7 +5,9 @@ worker rests: it goes on with everything else, and takes no other heavy step for
 run needs several trips to Kafka, so the rest grows while such work keeps coming.
 
 A step's cost is known only afterwards. A run counts as heavy if its last step was, and one with no
-step yet if its workflow's last first step was. Those two kinds, of each workflow, take turns.
+step yet if its workflow's last first step was. Those two kinds, of each workflow, wait in lines
+that share the CPU by time. A line of light runs, taken for heavy after one slow step, is so served
+at once, and not one run for each heavy step.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,6 +32,9 @@ class CpuTurns:
         self._world = world
         self._stopwatch = stopwatch
         self._lines: dict[tuple[str, bool], dict[Run, Callable[[], None]]] = {}
+        # The CPU that each line has had. One that was empty joins level with the last to be served.
+        self._used: dict[tuple[str, bool], float] = {}
+        self._level = 0.0
         self._heavy_at_first: set[str] = set()  # workflows
         self._in_turn: Run | None = None
         # Since the host last had control.
@@ -43,10 +48,12 @@ class CpuTurns:
     def on_host_returned(self) -> None:
         """The rest begins now, because the core cannot tell when the step ended."""
         if seconds := self._heavy_seconds:
-            self._rest_until, self._longest_rest_until = (
+            short, long = (
                 self._world.now + min(seconds * share, most)
                 for share, most in (_SHORT_REST, _LONG_REST)
             )
+            self._rest_until = max(self._rest_until, short)
+            self._longest_rest_until = max(self._longest_rest_until, long)
             self._set_timer()
         self._heavy_seconds = self._light_seconds = 0.0
 
@@ -68,7 +75,9 @@ class CpuTurns:
         return is_heavy and bool(is_busy)
 
     def line_up(self, run: Run, take_turn: Callable[[], None]) -> None:
-        self._lines.setdefault(_line_of(run), {})[run] = take_turn
+        kind = _line_of(run)
+        self._lines.setdefault(kind, {})[run] = take_turn
+        self._used[kind] = max(self._used.get(kind, 0.0), self._level)
         self._set_timer()
 
     def leave(self, run: Run) -> None:
@@ -89,6 +98,8 @@ class CpuTurns:
 
     def _note_step(self, run: Run, seconds: float) -> None:
         is_heavy = seconds >= _HEAVY_SECONDS
+        if self.has_waited(run):
+            self._used[_line_of(run)] += seconds
         if run.is_heavy is None:
             (self._heavy_at_first.add if is_heavy else self._heavy_at_first.discard)(run.id[0])
         run.is_heavy, self._in_turn = is_heavy, None
@@ -104,9 +115,9 @@ class CpuTurns:
 
     def _give_turn(self) -> None:
         if self._lines and not self._heavy_seconds:
-            kind = next(iter(self._lines))
-            line = self._lines[kind] = self._lines.pop(kind)
-            run, take_turn = next(iter(line.items()))
+            kind = min(reversed(self._lines), key=self._used.__getitem__)
+            self._level = self._used[kind]
+            run, take_turn = next(iter(self._lines[kind].items()))
             self.leave(run)
             self._in_turn = run
             take_turn()
