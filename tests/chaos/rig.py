@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -120,6 +121,9 @@ class Rig:
             list(topics.read(self.address, f"{self.namespace}.{name}"))
             for name in ("tickets", "results", "dlq")
         )
-        sent = self.traffic.records
-        require(len(tickets) == sent, f"Kafka holds {len(tickets):,} of {sent:,} input records")
+        # When a broker dies, librdkafka can take a new epoch and write one of our records again.
+        # The checker reads what Kafka holds, so to it that is one more repeat.
+        sent, held = self.traffic.records, Counter(ticket.value for ticket in tickets)
+        require(sent <= held, f"Kafka lacks {(sent - held).total():,} input records")
+        require(held.keys() == sent.keys(), "Kafka holds input records that were never sent")
         return check(tickets, results, letters, (self.folder / "effects.log").read_text())

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
@@ -54,7 +55,8 @@ class Traffic:
     def __init__(self, address: str, namespace: str, seed: int, rate: float, limit: int) -> None:
         self.rate = rate
         self.sent_at: dict[tuple[str, int], float] = {}
-        self.records = self.invalid = self.letters = 0
+        self.records: Counter[bytes | None] = Counter()
+        self.invalid = self.letters = 0
         self.served: dict[tuple[str, int], Served] = {}
         self._address, self._namespace = address, namespace
         self._stop_sending, self._stop_watching = threading.Event(), threading.Event()
@@ -98,7 +100,7 @@ class Traffic:
             if ticket.name:
                 due += 1 / self.rate
                 self.sent_at[ticket.name] = time.monotonic()
-            self.records += 1
+            self.records[ticket.value] += 1
             self.invalid += ticket.value in INVALID
             producer.produce(f"{self._namespace}.tickets", ticket.value, ticket.key)
             producer.poll(0)
