@@ -172,6 +172,7 @@ class Idle(Attempted):
 
     type: Literal["idle"] = "idle"
     idle: bool
+    number: Count | None = Field(default=None, description="Rises with each, so a late one shows")
 
 
 class Steering(Addressed):

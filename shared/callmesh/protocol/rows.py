@@ -77,6 +77,7 @@ class WorkRow(Expiring):
     accepted_at: Time
     order: int = Field(description="Order of acceptance on its partition")
     idle: bool = Field(default=False, description="Its caller has been told that it only waits")
+    idle_number: int | None = Field(default=None, description="Of the last such message")
     dormant: Dormancy | None = Field(default=None, description="Absent while it is in memory")
     outcome: Outcome | None = None
     ended_at: Time | None = None
@@ -219,6 +220,7 @@ class CallRow(Versioned):
     timeout: float | None = None
     patient: bool = Field(default=False, description="The timeout stops while the callee is idle")
     idle: bool = False
+    idle_number: int | None = Field(default=None, description="Of this attempt's latest `idle`")
     watched: bool = Field(default=False, description="The run is yet to be told of a delay")
     choices: list[str] = Field(description="The capability, then its fallbacks")
     state: CallState = "unrouted"

@@ -191,8 +191,11 @@ class Calls:
 
     def on_idle(self, message: Idle) -> None:
         call = self.open.get(message.call_id)
-        if call and call.state == "sent" and message.turn == call.request.turn:
-            self._set_idle(call, message.idle)
+        if not call or call.state != "sent" or message.turn != call.request.turn:
+            return
+        # A late "no longer idle" would give the run a place that its callee may be waiting for.
+        if message.number is None or message.number > (call.idle_number or 0):
+            self._set_idle(call, message.idle, message.number)
             self._save(call)
 
     def on_release(self, release: Release) -> bool:
@@ -421,7 +424,8 @@ class Calls:
 
     # Waiting.
 
-    def _set_idle(self, call: CallRow, idle: bool) -> None:
+    def _set_idle(self, call: CallRow, idle: bool, number: int | None = None) -> None:
+        call.idle_number = number
         if call.idle == idle:
             return
         call.idle = idle

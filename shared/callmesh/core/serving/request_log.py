@@ -108,12 +108,13 @@ class RequestLog:
         """Tells a calling run, which then need not count this call as work under way."""
         if row.idle == idle or row.request.parent is None:
             return
-        row.idle = idle
+        row.idle, row.idle_number = idle, (row.idle_number or 0) + 1
         # The caller keeps the time, and may now stop its clock.
         row.request = row.request.model_copy(update={"deadline": None})
         self._state.put(key, row)
         attempt = row.request.model_dump(include=set(Attempted.model_fields))
-        name, value = row.request.call_id.encode(), Idle(**attempt, idle=idle).encode()
+        name = row.request.call_id.encode()
+        value = Idle(**attempt, idle=idle, number=row.idle_number).encode()
         for address in row.reply_to:
             if self._world.topics.split(address.topic):
                 self._world.effects.records.append(
