@@ -93,7 +93,7 @@ lock: | $(UV)
 		--python-version 3.11 --no-header --no-annotate -o requirements.lock
 
 # Side by side with other runtimes. BANKING77=FOLDER adds triage's quality, and CHART=FILE an SVG.
-bench: setup .tools/peers/.installed .tools/peer-servers/.installed
+bench: setup .tools/peers/.installed .tools/peer-servers/.installed .tools/restate/.installed
 	$(BIN)/python -m benchmarks.triage_quality $(if $(BANKING77),"$(BANKING77)")
 	$(BIN)/python -m benchmarks.side_by_side $(if $(CHART),--chart "$(CHART)")
 	$(BIN)/python -m benchmarks.waiting
@@ -113,4 +113,8 @@ bench-scale: setup
 .tools/peer-servers/.installed:
 	rm -rf $(@D)
 	micromamba create -y -q -p "$(CURDIR)/$(@D)" -c conda-forge postgresql temporalio-cli=1.7.0
+	@touch $@
+
+.tools/restate/.installed:
+	npm install --silent --ignore-scripts --prefix $(@D) @restatedev/restate-server@1.8.1
 	@touch $@

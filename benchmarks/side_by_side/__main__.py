@@ -17,7 +17,7 @@ from benchmarks.side_by_side import measuring, on_callmesh, report, servers
 from callmesh.local.broker import LocalBroker
 
 _PEERS_PYTHON = ".tools/peers/bin/python"
-_INSTALLED = ".tools/peers/.installed", ".tools/peer-servers/.installed"
+_INSTALLED = [f".tools/{name}/.installed" for name in ("peers", "peer-servers", "restate")]
 # On two cores, Java's compiler is still at work after three minutes of load.
 _JVM_WARM_UP = [measuring.Case(256, seconds=20), measuring.Case(1, seconds=10)] * 10
 
@@ -30,6 +30,8 @@ class Runtime(NamedTuple):
 
 
 PEERS = {
+    report.RESTATE_CALLS: Runtime("on_restate", "calls", servers.restate),
+    report.RESTATE_STEPS: Runtime("on_restate", "steps", servers.restate),
     "LangGraph, SQLite": Runtime("on_langgraph", "sqlite", servers.sqlite),
     "LangGraph, Postgres": Runtime("on_langgraph", "postgres", servers.postgres),
     "DBOS": Runtime("on_dbos", "postgres", servers.postgres),
@@ -41,7 +43,8 @@ PEERS = {
 def run_once(runtime: Runtime) -> report.Figures:
     with runtime.server() as server:
         command = [runtime.python, "-m", f"{__package__}.{runtime.module}", runtime.mode]
-        return json.loads(subprocess.check_output([*command, server.address, str(server.pid)]))
+        command += [server.address, str(server.pid)]
+        return json.loads(subprocess.check_output([*server.enter, *command]))
 
 
 async def warm_up(brokers: str) -> None:

@@ -9,6 +9,7 @@ Figures = dict[str, dict[str, float]]  # by case, then by name
 Found = dict[str, list[Figures]]  # by runtime, one for each round
 
 OURS = "callmesh"
+RESTATE_CALLS, RESTATE_STEPS = "Restate, calls between services", "Restate, steps in one process"
 BURST_FLOOR_SECONDS = 4
 
 _COLUMNS = {
