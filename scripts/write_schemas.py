@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import get_args
 
+from pydantic import TypeAdapter
+
 from callmesh.protocol.audit import Audit
 from callmesh.protocol.events import Event
 from callmesh.protocol.letters import DeadLetter, Handled
@@ -29,11 +31,11 @@ def schemas() -> dict[str, str]:
     found = {}
     for folder, models in groups.items():
         for model in models:
-            schema = {"$schema": DIALECT, **model.model_json_schema()}
-            kind = model.model_fields.get("type")
+            schema = {"$schema": DIALECT, **TypeAdapter(model).json_schema()}
+            kind = schema["properties"].get("type", {}).get("const")
             if kind is not None:  # a default to us, but a reader needs it to tell messages apart
                 schema["required"] = ["type", *schema.get("required", [])]
-            name = kind.default if kind else model.__name__.lower()
+            name = kind or model.__name__.lower()
             found[folder, name] = schema
     files = {f"{folder}/{name}.json": schema for (folder, name), schema in found.items()}
     files["asyncapi.json"] = document(found)

@@ -1,4 +1,4 @@
-"""triage-5 on callmesh: a client, and six workers with their default settings."""
+"""triage-5 on callmesh: a client, and the workers of one of `services.MESHES`."""
 
 import tempfile
 import uuid
@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.side_by_side import measuring, services, workload
+from benchmarks.side_by_side import measuring, services
 from callmesh import Client
 from callmesh.cli.output import say
 from callmesh.launch import Launcher
@@ -17,10 +17,10 @@ from callmesh.settings import Settings
 
 
 @contextmanager
-def workers(brokers: str, **settings: Any) -> Iterator[Launcher]:
+def workers(brokers: str, mode: str = "six_default", **settings: Any) -> Iterator[Launcher]:
     """In a namespace of their own."""
     namespace = f"bench-{uuid.uuid4().hex[:8]}"
-    targets = {name: f"{services.__name__}:{name}" for name in ("supervisor", *workload.STEPS)}
+    targets = {s.name: f"{services.__name__}:{mode}_{s.name}" for s in services.MESHES[mode]}
     with tempfile.TemporaryDirectory() as folder:
         chosen = Settings(brokers=brokers, namespace=namespace, state_dir=folder, **settings)
         with Launcher(chosen, say, Path(folder)) as launcher:
@@ -45,8 +45,8 @@ def submitting_by(client: Client) -> measuring.Submit:
 
 
 @asynccontextmanager
-async def runtime(_mode: str, brokers: str) -> AsyncIterator[measuring.Submit]:
-    with workers(brokers) as launcher:
+async def runtime(mode: str, brokers: str) -> AsyncIterator[measuring.Submit]:
+    with workers(brokers, mode) as launcher:
         async with client_of(launcher) as client:
             yield submitting_by(client)
 

@@ -6,8 +6,8 @@ Granian serves the handlers, in one process.
 import asyncio
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import aiohttp
 import restate
@@ -59,29 +59,35 @@ app = restate.app([agents, triage])
 async def runtime(mode: str, host: str) -> AsyncIterator[measuring.Submit]:
     serve = ["--interface=asgi", "--http=2", "--no-log", "--backpressure=4096"]
     serve += [f"--host={host}", f"--port={_HANDLERS_PORT}", f"{__package__}.on_restate:app"]
-    with subprocess.Popen([sys.executable, "-m", "granian", *serve], stdout=sys.stderr) as handlers:
+    with _started([sys.executable, "-m", "granian", *serve]):
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+
+            async def submit(ticket_id: str, ticket: str, seconds: float) -> str:
+                url = f"http://{host}:{_INGRESS_PORT}/triage/{mode}"
+                work = {"ticket": ticket, "seconds": seconds}
+                once = {"idempotency-key": ticket_id}
+                async with http.post(url, json=work, headers=once) as answer:
+                    answer.raise_for_status()
+                    return await answer.json()
+
+            async def deploy() -> None:
+                url = f"http://{host}:{_ADMIN_PORT}/deployments"
+                where = {"uri": f"http://{host}:{_HANDLERS_PORT}"}
+                async with http.post(url, json=where) as answer:
+                    answer.raise_for_status()
+
+            await _until_accepted(deploy)
+            await _until_accepted(lambda: submit("first", "a ticket", 0))
+            yield submit
+
+
+@contextmanager
+def _started(command: list[str]) -> Iterator[None]:
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
         try:
-            async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-
-                async def submit(ticket_id: str, ticket: str, seconds: float) -> str:
-                    url = f"http://{host}:{_INGRESS_PORT}/triage/{mode}"
-                    work = {"ticket": ticket, "seconds": seconds}
-                    once = {"idempotency-key": ticket_id}
-                    async with http.post(url, json=work, headers=once) as answer:
-                        answer.raise_for_status()
-                        return await answer.json()
-
-                async def deploy() -> None:
-                    url = f"http://{host}:{_ADMIN_PORT}/deployments"
-                    where = {"uri": f"http://{host}:{_HANDLERS_PORT}"}
-                    async with http.post(url, json=where) as answer:
-                        answer.raise_for_status()
-
-                await _until_accepted(deploy)
-                await _until_accepted(lambda: submit("first", "a ticket", 0))
-                yield submit
+            yield
         finally:
-            handlers.terminate()
+            process.terminate()
 
 
 async def _until_accepted(request: Callable[[], Awaitable[object]]) -> None:

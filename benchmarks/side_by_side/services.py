@@ -1,6 +1,7 @@
-"""triage-5 as six callmesh services, and a seventh workflow that only waits."""
+"""triage-5 as six callmesh services or as one, and a workflow that only waits."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 
 from pydantic import BaseModel
@@ -18,10 +19,7 @@ STEPS = {name: Capability(name, Work, str) for name in workload.STEPS}
 triage = Capability("triage", Work, str)
 wait = Capability("wait", str, str)
 
-supervisor = Service("supervisor")
 
-
-@supervisor.workflow(triage)
 async def triage_ticket(ctx: WorkflowContext, ticket: Work) -> str:
     async def call(name: str, inputs: list[str], seconds: float) -> str:
         return await ctx.call(STEPS[name], Work(inputs=inputs, seconds=seconds))
@@ -29,7 +27,6 @@ async def triage_ticket(ctx: WorkflowContext, ticket: Work) -> str:
     return await workload.flow(call, ticket.inputs[0], ticket.seconds)
 
 
-@supervisor.workflow(wait)
 async def wait_for_a_signal(ctx: WorkflowContext, ticket: str) -> str:
     async with asyncio.timeout(86_400):
         return workload.answer(await ctx.receive("go", str), [ticket])
@@ -39,10 +36,27 @@ async def _step(name: str, ctx: AgentContext, work: Work) -> str:
     return await workload.step(name, work.inputs, work.seconds)
 
 
-def _agent(name: str) -> Service:
+def _service(name: str, steps: Sequence[str], *, read_only: bool) -> Service:
     service = Service(name)
-    service.agent(STEPS[name], concurrency=2000)(partial(_step, name))  # as Temporal's workers
+    if name == "supervisor":
+        service.workflow(triage)(triage_ticket)
+        service.workflow(wait)(wait_for_a_signal)
+    for step in steps:  # with as many slots as Temporal's workers have
+        service.agent(STEPS[step], concurrency=2000, read_only=read_only)(partial(_step, step))
     return service
 
 
-classify, search, account, draft, judge = map(_agent, workload.STEPS)
+def _mesh(layout: str, *, read_only: bool) -> list[Service]:
+    if layout == "one":
+        return [_service("supervisor", workload.STEPS, read_only=read_only)]
+    agents = [_service(step, [step], read_only=read_only) for step in workload.STEPS]
+    return [_service("supervisor", [], read_only=read_only), *agents]
+
+
+MESHES = {
+    f"{layout}_{kind}": _mesh(layout, read_only=kind == "read_only")
+    for layout in ("six", "one")
+    for kind in ("default", "read_only")
+}
+# A worker finds its service as an attribute of this module.
+globals().update({f"{mode}_{each.name}": each for mode in MESHES for each in MESHES[mode]})

@@ -11,6 +11,7 @@ from callmesh.protocol.json_schema import check_against, problem_with
 from callmesh.protocol.names import check_name
 from callmesh.protocol.secrets import SecretFields, field_names
 from callmesh.protocol.value_types import PlainJson, ValueType
+from callmesh.protocol.values import Json
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -40,8 +41,9 @@ class Capability(Generic[In, Out]):
         self._schemas: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._input = ValueType[In](input_type)
         self._output = ValueType[Out](output_type)
-        self._input.warn_of_hazards(f"the input of {name}", stacklevel=3)
-        self._output.warn_of_hazards(f"the output of {name}", stacklevel=3)
+        self._the_input, self._the_output = f"the input of {name}", f"the output of {name}"
+        self._input.warn_of_hazards(self._the_input, stacklevel=3)
+        self._output.warn_of_hazards(self._the_output, stacklevel=3)
 
     @staticmethod
     def from_schema(
@@ -64,23 +66,23 @@ class Capability(Generic[In, Out]):
         )
         return SecretFields(input=takes, output=gives) if takes or gives else None
 
-    def _encode_input(self, value: object) -> Any:
-        what = f"the input of {self.name}"
-        return self._input.encode(self._input.validate(value, what), what, given=value)
+    def _encode_input(self, value: object) -> Json:
+        what = self._the_input
+        return self._input.write(self._input.validate(value, what), what, given=value)
 
-    def _decode_input(self, data: Any) -> In:
-        return self._input.decode(data, f"the input of {self.name}")
+    def _decode_input(self, value: Json) -> In:
+        return self._input.read(value, self._the_input)
 
-    def _encode_output(self, value: object) -> Any:
-        what = f"the output of {self.name}"
-        return self._output.encode(self._output.validate(value, what), what, given=value)
+    def _encode_output(self, value: object) -> Json:
+        what = self._the_output
+        return self._output.write(self._output.validate(value, what), what, given=value)
 
-    def _export_output(self, value: object) -> Any:
-        what = f"the output of {self.name}"
-        return self._output.export(self._output.validate(value, what), what)
+    def _export_output(self, value: object) -> Json:
+        what = self._the_output
+        return Json.of(self._output.export(self._output.validate(value, what), what))
 
-    def _decode_output(self, data: Any) -> Out:
-        return self._output.decode(data, f"the output of {self.name}")
+    def _decode_output(self, value: Json) -> Out:
+        return self._output.read(value, self._the_output)
 
     def __repr__(self) -> str:
         return f"Capability({self.name!r})"

@@ -58,6 +58,7 @@ class AgentDefinition:
     batch_size: int | None
     reserve: Reserve | None = None
     approval: str | None = None
+    read_only: bool = False
 
 
 @dataclass(frozen=True)

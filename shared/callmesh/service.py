@@ -62,6 +62,7 @@ class Service:
         self.max_active_runs = _count("max_active_runs", max_active_runs)
         self._agents: dict[str, AgentDefinition] = {}
         self._workflows: dict[str, dict[int, WorkflowDefinition]] = {}
+        self._latest: dict[str, WorkflowDefinition] = {}  # the highest version of each
         self._resources: list[Resource[Any]] = []
         # Makes an agent for a remote capability that was registered to this service.
         self._adopt: Callable[[Registration], AgentDefinition] | None = None
@@ -87,6 +88,7 @@ class Service:
         rate: str | None = None,
         reserve: Reserve | None = None,
         approval: str | None = None,
+        read_only: bool = False,
     ) -> _AgentDecorator[In, Out]:
         """Declares a handler that does I/O. It runs at least once for each call.
 
@@ -94,9 +96,12 @@ class Service:
         "400/min", is for all the service's workers together. An agent that spends says with
         `reserve` what a budget must set aside for each attempt. With `approval`, the name of a
         queue, each call waits for a person to approve it, whoever the caller is.
+
+        `read_only` says that running it again, or for nothing, harms nobody and costs nothing. A
+        run's call to it then begins before the run's step is committed, which is much quicker.
         """
         return self._agent_decorator(
-            capability, concurrency, attempt_timeout, rate, None, reserve, approval
+            capability, concurrency, attempt_timeout, rate, None, reserve, approval, read_only
         )
 
     def batch(
@@ -107,14 +112,15 @@ class Service:
         concurrency: int = 1,
         attempt_timeout: float | None = 300.0,
         reserve: Reserve | None = None,
+        read_only: bool = False,
     ) -> _BatchDecorator[In, Out]:
         """Declares an agent that takes whatever inputs are waiting, and never waits for more.
 
-        It returns an output or an exception for each, in order.
+        It returns an output or an exception for each, in order. `read_only` is as for an agent.
         """
         size = _count("max_size", max_size)
         return self._agent_decorator(
-            capability, concurrency, attempt_timeout, None, size, reserve, None
+            capability, concurrency, attempt_timeout, None, size, reserve, None, read_only
         )
 
     def workflow(
@@ -157,9 +163,11 @@ class Service:
             _check_signature(handler)
             if capability.name in self._agents or version in self._versions(capability.name):
                 raise self._served_twice(capability)
-            self._workflows.setdefault(capability.name, {})[version] = WorkflowDefinition(
+            versions = self._workflows.setdefault(capability.name, {})
+            versions[version] = WorkflowDefinition(
                 capability, handler, version, input, output, key, memory_ttl, topics, approval, id
             )
+            self._latest[capability.name] = versions[max(versions)]
             return handler
 
         return declare
@@ -173,6 +181,7 @@ class Service:
         batch_size: int | None,
         reserve: Reserve | None,
         approval: str | None,
+        read_only: bool,
     ) -> Callable[[Any], Any]:
         _queue(approval)
         _count("concurrency", concurrency)
@@ -180,6 +189,7 @@ class Service:
             _seconds("attempt_timeout", attempt_timeout)
         if not isinstance(reserve, Reserve | None):
             raise TypeError(f"reserve must be such as Reserve(tokens=1000), not {reserve!r}")
+        _check_read_only(read_only, reserve, approval)
         per_second = None if rate is None else _parse_rate(rate)
 
         def declare(handler: Any) -> Any:
@@ -195,6 +205,7 @@ class Service:
                 batch_size,
                 reserve,
                 approval,
+                read_only,
             )
             return handler
 
@@ -204,14 +215,13 @@ class Service:
         return self._workflows.get(capability, {})
 
     def _newest(self, capability: str) -> WorkflowDefinition | None:
-        versions = self._versions(capability)
-        return versions[max(versions)] if versions else None
+        return self._latest.get(capability)
 
     def _definition(self, capability: str) -> AgentDefinition | WorkflowDefinition | None:
-        return self._agents.get(capability) or self._newest(capability)
+        return self._agents.get(capability) or self._latest.get(capability)
 
     def _newest_workflows(self) -> list[WorkflowDefinition]:
-        return [versions[max(versions)] for versions in self._workflows.values()]
+        return list(self._latest.values())
 
     def _served_twice(self, capability: Capability[Any, Any]) -> ValueError:
         return ValueError(f"service {self.name} already has a handler for {capability.name}")
@@ -234,6 +244,14 @@ def _seconds(name: str, value: float) -> None:
 def _queue(name: str | None) -> None:
     if name is not None:
         check_name("queue", name)
+
+
+def _check_read_only(read_only: object, reserve: Reserve | None, approval: str | None) -> None:
+    if not isinstance(read_only, bool):
+        raise TypeError(f"read_only must be True or False, not {read_only!r}")
+    if read_only and (reserve is not None or approval is not None):
+        what = "needs approval" if reserve is None else "spends from a budget"
+        raise ValueError(f"an agent that {what} cannot be read_only: it could run for nothing")
 
 
 def _check_id_function(function: object, topic: Topic | None) -> None:

@@ -18,6 +18,7 @@ from callmesh.protocol.messages import Message, Result, RetryRun, decode_message
 from callmesh.protocol.registry import RegistryEntry, registry_adapter
 from callmesh.protocol.reports import Report
 from callmesh.protocol.rows import Row, decode_row
+from callmesh.protocol.slotted import as_json
 from callmesh.testing import Mesh
 from formats import scenario
 
@@ -40,7 +41,7 @@ def decoded(version):
         "audit": Audit.model_validate_json,
         "dlq": DeadLetter.model_validate_json,
         "handled": Handled.model_validate_json,
-        "results": Result.model_validate_json,
+        "results": Result.parse,
     }
     for record in sample(version):
         kind = record.topic.rpartition(".")[2]
@@ -62,7 +63,7 @@ def contains(whole, part):
 @every_version
 def test_every_stored_field_is_read(version):
     for stored, model in decoded(version):
-        assert contains(model.model_dump(mode="json"), stored), stored
+        assert contains(as_json(model), stored), stored
 
 
 def test_the_current_sample_has_every_kind_of_record():

@@ -7,6 +7,7 @@ from pydantic import BaseModel, SecretStr
 
 from callmesh import Capability
 from callmesh.core.state.checkpoint import Checkpoint, LogFacts
+from callmesh.core.state.table import STORE_LAG_SECONDS
 from callmesh.protocol.messages import Cancel, PauseRun, RetryRun, Steering, decode_message
 from callmesh.protocol.names import partition_of
 from callmesh.testing.store import MemoryStore
@@ -42,9 +43,15 @@ def test_what_a_new_owner_reads_before_it_serves_does_not_grow_with_ended_runs()
 
 def test_a_restart_with_its_disk_reads_only_what_it_lacks():
     desk = keyed_desk()
-    desk.start("a")
+
+    def start_and_idle(text):
+        desk.start(text)
+        desk.log.now += STORE_LAG_SECONDS
+        desk.work()
+
+    start_and_idle("a")
     backup = MemoryStore(desk.host.store.values)
-    desk.start("b")
+    start_and_idle("b")
     assert desk.take_over(desk.host.store) == {"state": 0, "history": 0}
     assert desk.take_over(backup)["history"] == 3  # b's run, its key and its memory
     desk.start("another input", "b")

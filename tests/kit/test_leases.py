@@ -167,7 +167,7 @@ def test_after_a_death_a_backlog_stays_on_disk_and_behind_the_calls_that_were_op
     second = fleet.start().take_over()
     assert fleet.run(2 * LEASE_SECONDS, until=lambda: second.running)
     assert list(second.running) == ["long"]
-    assert len(second.host.core._partitions[0].jobs._open) < 10
+    assert len(second.host.core._partitions[0].jobs.open) < 10
 
 
 def test_a_release_with_many_big_calls_keeps_to_the_bound_of_a_batch():

@@ -123,7 +123,7 @@ def test_a_request_that_a_takeover_fails_is_answered_though_the_worker_then_dies
         worker.die("killed just after its takeover")
 
     def carry_out_and_doom(worker, effects):
-        sent = [*effects.records, *effects.eager_replies]
+        sent = [*effects.records, *effects.eager]
         replies = [r for r in sent if r.topic.endswith("replies") and b'"failure"' in r.value]
         if worker.state == "claiming" and replies:
             worker.after_commit = partial(kill, worker)

@@ -28,7 +28,7 @@ class SlowHost(MemoryHost):
         self.outbox = []
 
     def send_at_once(self, effects):
-        self.outbox += effects.eager_replies + effects.announcements
+        self.outbox += effects.eager + effects.announcements
 
     def deliver(self):
         self.log.append(self.outbox)
@@ -308,7 +308,7 @@ class Worker:
     # Agents.
 
     def _carry_out(self, effects):
-        if effects.eager_replies or effects.announcements:
+        if effects.eager or effects.announcements:
             self.later(self._latency(), self._deliver)
         for begin in effects.begin:
             self._begin(begin)

@@ -150,7 +150,7 @@ class _Pending:
 
     def note(self, record: Record) -> None:
         with suppress(ValueError):  # someone else's record
-            self._keep(Result.model_validate_json(record.value or b""))
+            self._keep(Result.parse(record.value or b""))
 
     def _keep(self, result: Result) -> None:
         if self._uses[result.run_id]:

@@ -13,6 +13,7 @@ from callmesh.cli.output import counted, duration, plain, print_json, say, short
 from callmesh.kafka.inspector import Inspector
 from callmesh.launch import Launcher
 from callmesh.protocol.messages import Result
+from callmesh.protocol.slotted import as_json
 from callmesh.views.runs import RunView
 from callmesh_triage.capabilities import Resolution, Ticket
 from callmesh_triage.running.spreadsheet import header_line, result_line
@@ -87,13 +88,13 @@ class Report:
 
     def _show(self, ticket: Ticket, result: Result, resolution: Resolution | None) -> None:
         if self._output == "jsonl":
-            print_json(result.model_dump(mode="json"), "jsonl")
+            print_json(as_json(result), "jsonl")
         elif self._output == "csv":
             before = "" if self.tally["results"] else header_line()
             click.echo((before + result_line(ticket, result, resolution)).encode(), nl=False)
         elif self._output == "json":
             before = ",\n" if self.tally["results"] else "[\n"
-            click.echo((before + to_json(result.model_dump(mode="json"))).encode(), nl=False)
+            click.echo((before + to_json(as_json(result))).encode(), nl=False)
         else:
             click.echo(_as_text(ticket, result, resolution))
 

@@ -23,7 +23,7 @@ from callmesh.protocol.json_numbers import Schema, made_from_text
 from callmesh.protocol.json_schema import schema_of
 from callmesh.protocol.secrets import hide_within
 from callmesh.protocol.value_types import export
-from callmesh.protocol.values import BadValue
+from callmesh.protocol.values import BadValue, Json
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
@@ -71,7 +71,7 @@ class Endpoint:
             data = applied(self._output, data, "output")
         # As JSON, so that strict types accept it. If it does not fit, the worker says how.
         with suppress(BadValue, ValueError):
-            return self._capability._decode_output(data)
+            return self._capability._decode_output(Json.of(data))
         return data
 
     def _as_delivered(self, output: Any) -> bytes | None:
@@ -94,7 +94,7 @@ class Endpoint:
         return {} if wants in (str, Any) else schema_of(TypeAdapter(wants), "validation")
 
     def _request(self, ctx: AgentContext, value: Any) -> httpx.Request:
-        data = self._capability._encode_input(value)
+        data = self._capability._encode_input(value).data
         has_body = self._body is not None or self._method not in ("GET", "DELETE")
         url = self.template.fill(data, rest_in_query=not has_body)
         headers = self._headers.copy()

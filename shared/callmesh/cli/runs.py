@@ -117,7 +117,9 @@ def show(mesh: "Inspector", run_id: str, capability: str | None, follow: bool, o
     row = view.row
     tree = call_tree(view.id, mesh.events_of_run(view))
     if output != "text":
-        result = shown.model_dump(mode="json") if (shown := view.shown_result) else None
+        from callmesh.protocol.slotted import as_json
+
+        result = as_json(shown) if (shown := view.shown_result) else None
         print_json({**view.as_json(), "result": result, "tree": tree and tree.as_json()}, output)
         return
     print_fields(
@@ -161,6 +163,7 @@ def result(
     mesh: "Inspector", run_id: str, capability: str | None, wait: float | None, output: str
 ) -> None:
     """Wait for a run to end, and print its result as JSON."""
+    from callmesh.protocol.slotted import as_json
     from callmesh.views.runs import result_of
 
     place, began = _locate(mesh, run_id, capability), time.monotonic()
@@ -170,7 +173,7 @@ def result(
             while (row := next(rows)) is None or (ended := result_of(row)) is None:
                 if wait is not None and time.monotonic() - began > wait:
                     fail(f"run {place.call_id} has not ended", EXIT_STILL_RUNNING)
-    print_json(ended.model_dump(mode="json"), output)
+    print_json(as_json(ended), output)
     sys.exit(0 if ended.status == "completed" else EXIT_FAILED)
 
 

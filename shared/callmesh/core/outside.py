@@ -14,7 +14,7 @@ from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import QuestionRow
 from callmesh.protocol.value_types import ValueType, encode_untyped, holds_a_secret
-from callmesh.protocol.values import BadValue, check_id
+from callmesh.protocol.values import BadValue, Json, check_id
 from callmesh.workflow_context import check_timeout
 
 Out = TypeVar("Out")
@@ -35,17 +35,18 @@ def new_request(
         )
     call_id = uuid.uuid4().hex[:24] if call_id is None else check_id("an id", call_id)
     try:
-        data = capability._encode_input(value)
+        written = capability._encode_input(value)
     except BadValue as error:
         raise refusal_of(capability, call_id, error) from None
-    return Request(
+    request = Request(
         capability=capability.name,
         call_id=call_id,
-        input=data,
         deadline=None if timeout is None else now + timeout,
         retry=retry,
         secrets=capability._secrets,
     )
+    request.input_json = written
+    return request
 
 
 def refusal_of(capability: Capability[Any, Any], call_id: str, error: BadValue) -> CallFailed:
@@ -112,14 +113,14 @@ def output_of(
     capability: Capability[Any, Out],
     call_id: str,
     outcome: Outcome,
-    decode: Callable[[ValueType[Out], Any, str], Out] = ValueType.decode,
+    decode: Callable[[ValueType[Out], Json, str], Out] = ValueType.read,
 ) -> Out:
     """The output, or `CallFailed`."""
     if failure := outcome.failure:
         message, kind, happened = failure.message, failure.kind, failure.may_have_happened
     else:
         try:
-            return decode(capability._output, outcome.output, f"the output of {capability.name}")
+            return decode(capability._output, outcome.output_json, capability._the_output)
         except BadValue as error:
             message, kind, happened = str(error), error.kind, True
     raise CallFailed(

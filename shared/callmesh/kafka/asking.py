@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ class Asking:
         """Leaves out the partitions that have no owner to answer."""
         if not (waiting := {home for home in homes if home.service in self.up}):
             return {}
-        query = query.model_copy(update={"call_id": uuid.uuid4().hex[:24]})
+        query = replace(query, call_id=uuid.uuid4().hex[:24])
         try:
             reader, place = self._listening
             self._send(query, waiting, place)

@@ -65,7 +65,7 @@ class Committer:
             self._new_producer()
         # 1. A row may say that a request is answered only once its reply is safe.
         eager_replies.wait()
-        records, substitutes = self._outbox.sort(batch.records)
+        records, substitutes = self._outbox.sort(batch.events + batch.records)
         outside_replies, more_substitutes = self._outbox.sort(batch.outside_replies)
         substitutes += more_substitutes
         records += [substitute.record for substitute in substitutes]

@@ -119,6 +119,7 @@ class Connection:
             self.layout.partitions,
             time.time(),
             self.layout.first_partitions,
+            has_history=self.has_history,
         )
         for entry in ours:
             entry.input_origin = self.origins.get(entry.input_topic or "")

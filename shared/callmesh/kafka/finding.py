@@ -4,6 +4,7 @@ import heapq
 import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from callmesh.core.state.indexes import newest_first
@@ -50,7 +51,7 @@ def _pages(asking: Asking, query: Query, home: Home, report: Report) -> Iterator
             yield from _views(report)
             if report.next is None:
                 return
-            query = query.model_copy(update={"after": report.next})
+            query = replace(query, after=report.next)
         report = asking.ask(query, [home])[home]
 
 

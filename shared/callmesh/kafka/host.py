@@ -24,7 +24,7 @@ from callmesh.kafka.restore import Survey, read_changelogs
 from callmesh.kafka.sender import Receipt
 from callmesh.kafka.writer import Abandoned, Writer
 from callmesh.monitoring.monitor import Monitor
-from callmesh.protocol.events import Event
+from callmesh.protocol.events import Draft, event_records
 from callmesh.protocol.letters import DeadLetter
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.records import Place, Record
@@ -74,7 +74,7 @@ class Host:
             time.time,
             self._send_event,
             self._on_finished,
-            monitor.enter,
+            monitor.enter if monitor.is_tracing else None,
         )
         self._loop = asyncio.get_running_loop()
         self._assignment: Assignment | None = None
@@ -326,7 +326,7 @@ class Host:
             connection.event_sender.send_and_forget(record)
         for record in effects.announcements:
             connection.sender.send_and_forget(record)
-        for record in effects.eager_replies:
+        for record in effects.eager:
             known = connection.destinations.is_known(record)
             if not (known and connection.sender.send_counted(record, self._eager_replies)):
                 self.node.send_in_transaction([record])
@@ -341,11 +341,14 @@ class Host:
             if not seconds:
                 self._urgent.set()
 
-    def _send_event(self, event: Event) -> None:
+    def _send_event(self, event: Draft) -> None:
         connection, layout = self.connection, self.connection.layout
-        event.hide(layout.secrets)
-        sender = connection.event_sender if event.kind == "started" else connection.stream_sender
-        sender.send_and_forget(event.record(layout.topics, layout.event_partitions))
+        is_start = event["kind"] == "started"
+        sender = connection.event_sender if is_start else connection.stream_sender
+        for record in event_records(
+            [event], layout.topics, layout.event_partitions, layout.secrets
+        ):
+            sender.send_and_forget(record)
 
     def _on_letter(self, letter: DeadLetter) -> None:
         """Called from the committer's thread, or a sender's."""

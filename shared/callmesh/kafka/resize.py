@@ -8,7 +8,7 @@ last step takes all the marks off at once. Between them, any step can be done ag
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import get_args
 
@@ -65,7 +65,7 @@ class Resizer:
             rows.check_open_runs(self._homes(replica.table, resize))
             if dry_run:
                 return self._count(replica, resize, resized)
-            mark = rows.owner_for_all(replica.table).model_copy(update={"resize": resize})
+            mark = replace(rows.owner_for_all(replica.table), resize=resize)
         self._check_stopped()
         self._mark(mark, self._found[self._topics.of(self._service, "state")].partitions)
         self._check_stopped()  # one that joins from now on reads the marks
@@ -78,7 +78,7 @@ class Resizer:
             resized.rows = self._write(self._row_groups(self._row_moves(homes)))
             resized.messages = self._write(self._unread_groups(homes))
             self._write(self._row_groups(rows.source_marks(homes)))
-        self._mark(mark.model_copy(update={"resize": None}), resize.after)
+        self._mark(replace(mark, resize=None), resize.after)
         return resized
 
     def _plan(self, owners: list[OwnerRow]) -> Resize:

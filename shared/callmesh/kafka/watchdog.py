@@ -14,7 +14,7 @@ from callmesh.core.workflow.loop import RunLoop, Stuck
 from callmesh.definitions import AgentDefinition
 from callmesh.kafka.host import Fail
 from callmesh.runtime import handlers
-from callmesh.runtime.logs import CURRENT_IDS
+from callmesh.runtime.logs import CURRENT_JOB
 
 log = logging.getLogger("callmesh.worker")
 
@@ -99,7 +99,7 @@ class Watchdog:
         """Runs in the main thread, wherever that is."""
         loop = asyncio._get_running_loop()
         # A task that a handler has made has its context, and none of its frames.
-        self._agent_of_task = CURRENT_IDS.get({}).get("capability")
+        self._agent_of_task = job[0].capability if (job := CURRENT_JOB.get()) else None
         turn = (loop, loop.headway) if isinstance(loop, RunLoop) else None
         self._turn_seconds = self._turn_seconds + 1 if turn and turn == self._turn else 1
         self._turn = turn

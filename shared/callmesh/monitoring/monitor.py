@@ -40,6 +40,10 @@ class Monitor:
             if self._tracing and isinstance(observation, Ended):
                 self._tracing.export(observation)
 
+    @property
+    def is_tracing(self) -> bool:
+        return self._tracing is not None
+
     def enter(self, span: Span) -> None:
         if self._tracing:
             self._tracing.enter(span)

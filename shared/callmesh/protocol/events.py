@@ -1,9 +1,10 @@
 """Progress of a call tree, for viewers. Nothing in the mesh depends on an event."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Any, Literal
 
 from pydantic import Field
+from pydantic_core import to_json
 
 from callmesh.protocol.base import Time, Usage, Versioned
 from callmesh.protocol.messages import Failure, Request
@@ -40,29 +41,55 @@ class Event(Versioned):
     output: str | None = Field(default=None, description="JSON text, cut to a bound")
     failure: Failure | None = None
     usage: Usage | None = None
+    digest: str | None = Field(
+        default=None, description="Of a read-only call. Skip it unless a `called` has the same."
+    )
 
-    @classmethod
-    def about(cls, request: Request, kind: str, service: str, at: float, **details: Any) -> "Event":
-        return cls(
-            kind=kind,
-            at=at,
-            root=request.root_id,
-            parent=request.parent,
-            call_id=request.call_id,
-            capability=request.capability,
-            service=service,
-            attempt=request.attempt,
-            key=request.key,
-            **details,
-        )
 
-    def hide(self, secrets: Set[str]) -> None:
+# An event's fields. A worker writes many and reads none, so it does without the model.
+Draft = dict[str, Any]
+
+
+def draft_event(request: Request, kind: str, service: str, at: float, **details: Any) -> Draft:
+    event = {
+        "v": 1,
+        "type": "event",
+        "kind": kind,
+        "at": at,
+        "root": request.root or request.call_id,
+        "call_id": request.call_id,
+        "capability": request.capability,
+        "service": service,
+        "attempt": request.attempt,
+        "sequence": 0,
+    }
+    if request.parent is not None:
+        event["parent"] = request.parent
+    if request.key is not None:
+        event["key"] = request.key
+    if request.digest is not None:
+        event["digest"] = request.digest
+    for name, detail in details.items():
+        if detail is not None:
+            event[name] = detail
+    return event
+
+
+def event_records(
+    events: Iterable[Draft], topics: Topics, partitions: int, secrets: Set[str]
+) -> list[Record]:
+    topic, records = topics.events, []
+    for event in events:
         if secrets:
-            self.text, self.input, self.output = (
-                text and hide(text, secrets) for text in (self.text, self.input, self.output)
-            )
-            self.data = hide_within(self.data, secrets)
+            _hide(event, secrets)
+        root = event["root"]
+        value = to_json(event, exclude_none=True)
+        records.append(Record(topic, partition_of(root, partitions), root.encode(), value))
+    return records
 
-    def record(self, topics: Topics, partitions: int) -> Record:
-        partition = partition_of(self.root, partitions)
-        return Record(topics.events, partition, self.root.encode(), self.encode())
+
+def _hide(event: Draft, secrets: Set[str]) -> None:
+    for name in event.keys() & {"text", "input", "output"}:
+        event[name] = event[name] and hide(event[name], secrets)
+    if "data" in event:
+        event["data"] = hide_within(event["data"], secrets)

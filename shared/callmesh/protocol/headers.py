@@ -2,10 +2,10 @@
 
 import re
 
-from callmesh.protocol.base import Part
 from callmesh.protocol.limits import MAX_CORRELATION_BYTES
 from callmesh.protocol.names import TOPIC_PATTERN
 from callmesh.protocol.records import Headers, Record
+from callmesh.protocol.slotted import slotted
 from callmesh.protocol.values import BadValue
 
 CORRELATION_ID = "kafka_correlationId"
@@ -17,7 +17,8 @@ _TOPIC = re.compile(TOPIC_PATTERN.encode())
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-class ReplyAddress(Part):
+@slotted
+class ReplyAddress:
     topic: str
     partition: int | None = None
     correlation: str | None = None  # hex of the opaque bytes

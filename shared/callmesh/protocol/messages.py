@@ -1,6 +1,7 @@
 """Messages on a service's requests, replies and control topics, and on output topics."""
 
 from collections.abc import Set
+from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -9,6 +10,7 @@ from pydantic import Field, TypeAdapter
 from callmesh.protocol.base import (
     CapabilityName,
     Count,
+    Digest,
     ErrorText,
     Id,
     Key,
@@ -17,14 +19,14 @@ from callmesh.protocol.base import (
     Time,
     Traceback,
     Usage,
-    Versioned,
     Word,
 )
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.limits import MAX_CALLS_PER_LEASE, MAX_DEADLOCK_LENGTH, MAX_RUNS_PER_QUERY
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, secrets_in
-from callmesh.protocol.values import BadValue, parse_value
+from callmesh.protocol.slotted import Remembered, Stored, adapter_of, checked, field, slotted
+from callmesh.protocol.values import BadValue, Json, parse_value, preview
 
 Status = Literal["completed", "failed", "cancelled"]
 RunState = Literal["running", "waiting", "held", "paused", "parked"]
@@ -45,27 +47,38 @@ class Failure(Part):
         return self.model_copy(update={"message": hide(self.message, secrets)})
 
 
-class Outcome(Part):
+@slotted
+class Outcome:
     """How an attempt, a call or a run ended: with `failure` if there is one, else `output`."""
 
     output: Any = None
     failure: Failure | None = None
-    usage: Usage = Field(default_factory=dict)
-    charged: Usage | None = Field(
+    usage: Usage = field(default_factory=dict)
+    charged: Usage | None = field(
         default=None, description="What a run has cost its budget, unreported attempts included"
     )
-    traceback: Traceback | None = Field(
+    traceback: Traceback | None = field(
         default=None, description="Of an exception that the handler did not expect"
     )
+    _json: Remembered = field(default=None, init=False)
+
+    @property
+    def output_json(self) -> Json:
+        known: Json | None = self._json
+        if known is None or known.data is not self.output:
+            known = self._json = Json.of(self.output)
+        return known
+
+    @output_json.setter
+    def output_json(self, value: Json) -> None:
+        self.output, self._json = value.data, value
 
     def without(self, secrets: Set[str]) -> "Outcome":
         """For what users' code has raised, which goes on to events, logs and dead letters."""
         if self.failure is None or not secrets:
             return self
         trace = self.traceback and hide(self.traceback, secrets)
-        return self.model_copy(
-            update={"failure": self.failure.without(secrets), "traceback": trace}
-        )
+        return replace(self, failure=self.failure.without(secrets), traceback=trace)
 
     @property
     def status(self) -> Status:
@@ -87,8 +100,11 @@ class Source(Part):
     counted: bool = Field(default=False, description="Another partition has noted its offset")
 
 
-class Addressed(Versioned):
+@slotted
+class Addressed(Stored):
     """A message about one call. An id is unique within its capability."""
+
+    __slots__ = ()
 
     capability: CapabilityName
     call_id: Id
@@ -97,13 +113,19 @@ class Addressed(Versioned):
 Turn = tuple[Count, Count, Count]
 
 
+@slotted
 class Attempted(Addressed):
     """A message about one attempt at a call."""
 
-    revision: Count = Field(default=0, description="Rises when an operator retries the caller")
+    __slots__ = ()
+
+    revision: Count = field(default=0, description="Rises when an operator retries the caller")
     attempt: Count = 1
-    waits: Count = Field(default=0, description="Rises when the callee was unavailable")
-    root: Id | None = Field(default=None, description="The tree's first call, if not this one")
+    waits: Count = field(default=0, description="Rises when the callee was unavailable")
+    root: Id | None = field(default=None, description="The tree's first call, if not this one")
+    digest: Digest | None = field(
+        default=None, description="Of the input, if the first try was sent before its commit"
+    )
 
     @property
     def root_id(self) -> str:
@@ -114,19 +136,65 @@ class Attempted(Addressed):
         """Orders the requests of one call, and pairs a reply with its request."""
         return self.revision, self.attempt, self.waits
 
+    @property
+    def is_first_try(self) -> bool:
+        return self.attempt == 1 and not self.waits
 
+
+@slotted
 class Request(Attempted):
     type: Literal["request"] = "request"
     input: Any = None
-    parent: Id | None = Field(default=None, description="The calling run, which retries for itself")
+    parent: Id | None = field(default=None, description="The calling run, which retries for itself")
     depth: Count = 0
     deadline: Time | None = None
-    budget: Budget | None = Field(default=None, description="Set aside for this attempt alone")
-    spent: Usage | None = Field(default=None, description="What the runs above have used so far")
-    retry: Retry | None = Field(default=None, description="For a caller that is not a run")
-    key: Key | None = Field(default=None, description="Set by the service, for a keyed workflow")
+    budget: Budget | None = field(default=None, description="Set aside for this attempt alone")
+    spent: Usage | None = field(default=None, description="What the runs above have used so far")
+    retry: Retry | None = field(default=None, description="For a caller that is not a run")
+    key: Key | None = field(default=None, description="Set by the service, for a keyed workflow")
     source: Source | None = None
     secrets: SecretFields | None = None
+    _json: Remembered = field(default=None, init=False)
+
+    def encode(self) -> bytes:
+        return self._encode_around(self, "input", self._json)
+
+    @property
+    def input_json(self) -> Json:
+        known: Json | None = self._json
+        if known is None or known.data is not self.input:
+            known = self._json = Json.of(self.input)
+        return known
+
+    @input_json.setter
+    def input_json(self, value: Json) -> None:
+        self.input, self._json = value.data, value
+
+    def without_input(self) -> "Request":
+        # Every call ends with this, and `replace` is several times slower.
+        return Request(
+            capability=self.capability,
+            call_id=self.call_id,
+            revision=self.revision,
+            attempt=self.attempt,
+            waits=self.waits,
+            root=self.root,
+            digest=self.digest,
+            parent=self.parent,
+            depth=self.depth,
+            deadline=self.deadline,
+            budget=self.budget,
+            spent=self.spent,
+            retry=self.retry,
+            key=self.key,
+            source=self.source,
+            secrets=self.secrets,
+        )
+
+    @property
+    def is_early(self) -> bool:
+        """Whether the step that made it may never be committed."""
+        return self.digest is not None and self.is_first_try
 
     @property
     def home(self) -> str:
@@ -137,6 +205,12 @@ class Request(Attempted):
     def shown_input(self) -> Any:
         return masked(self.input, self.secrets.input) if self.secrets else self.input
 
+    def input_preview(self) -> str:
+        return preview(Json.of(self.shown_input) if self.secrets else self.input_json)
+
+    def output_preview(self, output: Json) -> str:
+        return preview(Json.of(self.shown_output(output.data)) if self.secrets else output)
+
     def shown_output(self, output: Any) -> Any:
         return masked(output, self.secrets.output) if self.secrets else output
 
@@ -144,19 +218,21 @@ class Request(Attempted):
         return secrets_in(self.input, self.secrets.input) if self.secrets else set()
 
 
+@slotted
 class Reply(Attempted, Outcome):
     type: Literal["reply"] = "reply"
-    secret: Literal[True] | None = Field(default=None, description="The output holds a secret")
+    secret: Literal[True] | None = field(default=None, description="The output holds a secret")
 
     @classmethod
     def to(cls, request: Request, outcome: Outcome) -> "Reply":
-        return cls(
+        reply = cls(
             capability=request.capability,
             call_id=request.call_id,
             revision=request.revision,
             attempt=request.attempt,
             waits=request.waits,
             root=request.root,
+            digest=request.digest,
             output=outcome.output,
             failure=outcome.failure,
             usage=outcome.usage,
@@ -165,57 +241,70 @@ class Reply(Attempted, Outcome):
             # A calling run writes the dead letter. Nobody else is shown the callee's code.
             traceback=outcome.traceback if request.parent is not None else None,
         )
+        reply._json = outcome._json
+        return reply
+
+    def encode(self) -> bytes:
+        return self._encode_around(self, "output", self._json)
 
 
+@checked
 class Idle(Attempted):
     """Tells a calling run that its callee only waits, as for a person, or has stopped waiting."""
 
     type: Literal["idle"] = "idle"
     idle: bool
-    number: Count | None = Field(default=None, description="Rises with each, so a late one shows")
+    number: Count | None = field(default=None, description="Rises with each, so a late one shows")
 
 
+@checked
 class Steering(Addressed):
     """A message for work that the service has, or will get."""
 
-    relayed: bool = Field(default=False, description="Sent on once already, so it stays put")
-    relayed_among: Count | None = Field(
+    relayed: bool = field(default=False, description="Sent on once already, so it stays put")
+    relayed_among: Count | None = field(
         default=None, description="The count of partitions then. After a resize it may move again"
     )
 
     def as_relayed(self, partitions: int) -> Self:
-        return self.model_copy(update={"relayed": True, "relayed_among": partitions})
+        return replace(self, relayed=True, relayed_among=partitions)
 
 
+@checked
 class Cancel(Steering):
     type: Literal["cancel"] = "cancel"
     reason: ErrorText = "cancelled"
-    up_to: Turn | None = Field(
+    up_to: Turn | None = field(
         default=None, description="The last revision, attempt and waits to cancel; absent for all"
     )
-    force: bool = Field(default=False, description="End a run without letting it clean up")
+    force: bool = field(default=False, description="End a run without letting it clean up")
+    digest: Digest | None = field(default=None, description="As in the request")
 
     def covers(self, request: Request) -> bool:
-        return self.up_to is None or request.turn <= self.up_to
+        is_reached = self.up_to is None or request.turn <= self.up_to
+        return is_reached and self.digest == request.digest
 
 
+@checked
 class Signal(Steering):
     type: Literal["signal"] = "signal"
     name: Id
     value: Any = None
-    secret: Literal[True] | None = Field(default=None, description="The value holds a secret")
-    copied: Literal[True] | None = Field(
+    secret: Literal[True] | None = field(default=None, description="The value holds a secret")
+    copied: Literal[True] | None = field(
         default=None, description="Every partition has it, as its run's key was not known"
     )
 
 
+@checked
 class RetryRun(Steering):
     """Restarts a failed run from its failure."""
 
     type: Literal["retry_run"] = "retry_run"
-    revision: Count = Field(description="The revision that failed, so a repeat does nothing")
+    revision: Count = field(description="The revision that failed, so a repeat does nothing")
 
 
+@checked
 class PauseRun(Steering):
     """Pauses or resumes a run, and the runs that it has called."""
 
@@ -223,15 +312,17 @@ class PauseRun(Steering):
     paused: bool
 
 
+@checked
 class DeadlockProbe(Steering):
     """Follows what a run waits for. If it comes back to its origin, nothing ever frees that key."""
 
     type: Literal["probe"] = "probe"
     probe_id: Id
-    origin: tuple[Time, CapabilityName, Id] = Field(description="Accepted at, workflow, run id")
-    path: list[ErrorText] = Field(max_length=MAX_DEADLOCK_LENGTH)
+    origin: tuple[Time, CapabilityName, Id] = field(description="Accepted at, workflow, run id")
+    path: list[ErrorText] = field(max_length=MAX_DEADLOCK_LENGTH)
 
 
+@checked
 class Answer(Addressed):
     """A person's answer. `capability` is the asker's, and `call_id` is this answer's own id."""
 
@@ -242,6 +333,7 @@ class Answer(Addressed):
     comment: ErrorText | None = None
 
 
+@checked
 class Release(Addressed):
     """Ends the hold on a call. Goes to the service that made the call."""
 
@@ -250,15 +342,16 @@ class Release(Addressed):
     action: Literal["redrive", "discard"]
 
 
-class Result(Versioned):
+@slotted
+class Result(Stored):
     """A run's end, on its workflow's output topic."""
 
     run_id: str
     status: Status
     error: Failure | None = None
-    usage: Usage = Field(default_factory=dict)
+    usage: Usage = field(default_factory=dict)
     output: Any = None
-    revision: int = Field(default=0, description="Above zero once an operator has retried the run")
+    revision: int = field(default=0, description="Above zero once an operator has retried the run")
 
     @classmethod
     def of(cls, run_id: str, outcome: Outcome, revision: int) -> "Result":
@@ -273,35 +366,38 @@ class Result(Versioned):
 
     def encode(self) -> bytes:
         # Read by programs that are not ours, so every field is always there.
-        return self.model_dump_json().encode()
+        return adapter_of(Result).dump_json(self)
 
 
+@checked
 class CallClosed(Addressed):
     """Tells the partition that a call was on before a resize to stop passing its replies on."""
 
     type: Literal["call_closed"] = "call_closed"
 
 
+@checked
 class Locate(Addressed):
     """Asks a partition whether it has a run open. One that has sends this back, with `home`."""
 
     type: Literal["locate"] = "locate"
-    up_to: str = Field(max_length=4096, description="The asker's last row that waits for this")
-    home: Key | None = Field(default=None, description="The run's key, or else its id")
+    up_to: str = field(max_length=4096, description="The asker's last row that waits for this")
+    home: Key | None = field(default=None, description="The run's key, or else its id")
 
 
-class Query(Versioned):
+@checked
+class Query(Stored):
     """Asks a partition's owner about its runs: by `ids` if there are any, and else newest first."""
 
     type: Literal["query"] = "query"
-    call_id: Id = Field(description="This query's own id")
-    ids: list[Id] = Field(default_factory=list, max_length=MAX_RUNS_PER_QUERY)
+    call_id: Id = field(description="This query's own id")
+    ids: list[Id] = field(default_factory=list, max_length=MAX_RUNS_PER_QUERY)
     capability: CapabilityName | None = None
     key: Key | None = None
-    statuses: list[RunStatus] = Field(default_factory=list, max_length=len(get_args(RunStatus)))
-    after: str = Field(default="", max_length=4096, description="The `next` of the last report")
-    limit: int = Field(default=MAX_RUNS_PER_QUERY, ge=0, le=MAX_RUNS_PER_QUERY)
-    census: bool = Field(default=False, description="Also say what is open, and what is full")
+    statuses: list[RunStatus] = field(default_factory=list, max_length=len(get_args(RunStatus)))
+    after: str = field(default="", max_length=4096, description="The `next` of the last report")
+    limit: int = field(default=MAX_RUNS_PER_QUERY, ge=0, le=MAX_RUNS_PER_QUERY)
+    census: bool = field(default=False, description="Also say what is open, and what is full")
 
     @property
     def needs_history(self) -> bool:
@@ -314,34 +410,35 @@ class LeasedCall(Part):
     capability: CapabilityName
     call_id: Id
     turn: Turn
-
-    @classmethod
-    def of(cls, request: Request) -> "LeasedCall":
-        return cls(capability=request.capability, call_id=request.call_id, turn=request.turn)
+    digest: Digest | None = Field(default=None, description="As in the request")
+    local: Literal[True] | None = Field(default=None, description="Its call's row holds its job")
 
 
 LeasedCalls = Annotated[list[LeasedCall], Field(max_length=MAX_CALLS_PER_LEASE)]
 
 
-class Lease(Versioned):
+@checked
+class Lease(Stored):
     """Tells a partition's owner that another worker is still running these calls."""
 
     type: Literal["lease"] = "lease"
-    life: Id = Field(description="Of the worker that runs them")
+    life: Id = field(description="Of the worker that runs them")
     calls: LeasedCalls
 
 
-class Handback(Versioned):
+@checked
+class Handback(Stored):
     """Gives a partition's owner the end of a call that was leased."""
 
     type: Literal["handback"] = "handback"
-    life: Id = Field(description="Of the worker that ran it")
+    life: Id = field(description="Of the worker that ran it")
     call: LeasedCall
-    outcome: Outcome | None = Field(default=None, description="Absent if the handler was stopped")
-    secret: Literal[True] | None = Field(default=None, description="The output holds a secret")
+    outcome: Outcome | None = field(default=None, description="Absent if the handler was stopped")
+    secret: Literal[True] | None = field(default=None, description="The output holds a secret")
 
 
-class Tick(Versioned):
+@checked
+class Tick(Stored):
     """An owner writes this to its own partition. Having read it, it has read all earlier leases."""
 
     type: Literal["tick"] = "tick"

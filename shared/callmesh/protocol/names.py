@@ -39,11 +39,11 @@ def partition_of(text: str, partitions: int) -> int:
 
 def digest(*parts: object) -> str:
     """96 bits that name `parts`. Stored ids depend on this: it must never change."""
-    hasher = hashlib.sha256()
+    framed = []
     for part in parts:
-        data = part if isinstance(part, bytes) else str(part).encode()
-        hasher.update(b"%d:%b" % (len(data), data))
-    return hasher.hexdigest()[:24]
+        data = part if type(part) is bytes else str(part).encode()
+        framed.append(b"%d:%b" % (len(data), data))
+    return hashlib.sha256(b"".join(framed)).hexdigest()[:24]
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,9 @@ class Registration(Versioned):
     )
     beside_workflows: bool = Field(default=False, description="The service also has workflows")
     approval: str | None = Field(default=None, description="The queue that approves each call")
+    read_only: Literal[True] | None = Field(
+        default=None, description="A run may send its request before its own commit"
+    )
     description: str = ""
     input_schema: dict[str, Any] = Field(default_factory=dict)
     output_schema: dict[str, Any] = Field(default_factory=dict)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from callmesh.protocol.base import FORMAT_VERSION, Part, Time, Traceback, Usage, Versioned
+from callmesh.protocol.base import FORMAT_VERSION, Time, Traceback, Usage
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.lifecycles import CallState
@@ -25,110 +25,128 @@ from callmesh.protocol.messages import (
 from callmesh.protocol.names import Lane
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import FieldNames
+from callmesh.protocol.slotted import Stored, checked, field, slotted
 from callmesh.protocol.values import explain
 
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_.-]*").fullmatch
 
 
 def row_key(kind: str, *parts: object) -> str:
-    texts = (text if _NEEDS_NO_QUOTING(text) else quote(text, safe="") for text in map(str, parts))
-    return "/".join([kind, *texts])
+    for part in parts:
+        text = part if type(part) is str else str(part)
+        kind = f"{kind}/{text if _NEEDS_NO_QUOTING(text) else quote(text, safe='')}"
+    return kind
 
 
 def entry_key(run_key: str, number: int) -> str:
     return f"entry/{run_key.removeprefix('run/')}/{number}"
 
 
-class Expiring(Versioned):
+@slotted
+class Expiring(Stored):
     expires_at: Time | None = None
 
 
-class Tries(Part):
+@slotted
+class Tries:
     """How a call's attempts have gone so far."""
 
-    used: int = Field(default=0, description="Since the last fallback or redrive")
+    used: int = field(default=0, description="Since the last fallback or redrive")
     retry_at: Time | None = None
-    failures: list[Failure] = Field(default_factory=list, description="The last few, in order")
-    traceback: Traceback | None = Field(default=None, description="Of the last to have one")
+    failures: list[Failure] = field(default_factory=list, description="The last few, in order")
+    traceback: Traceback | None = field(default=None, description="Of the last to have one")
     may_have_happened: bool = False
-    usage: Usage = Field(default_factory=dict)
+    usage: Usage = field(default_factory=dict)
 
 
 Line = Literal["woken", "called", "new", "job"]
 
 
-class Dormancy(Part):
+@slotted
+class Dormancy:
     """What an owner needs to know of open work that it keeps only on disk."""
 
     status: Literal["waiting", "held", "paused", "parked"] = "waiting"
-    queued: bool = Field(default=False, description="It waits to begin, or for room to go on")
+    queued: bool = field(default=False, description="It waits to begin, or for room to go on")
     unapproved: bool = False
-    line: Line | None = Field(default=None, description="Where it waits for room")
-    ready_at: Time | None = Field(default=None, description="From when it is in that line")
-    due_at: Time | None = Field(default=None, description="Its earliest deadline")
+    line: Line | None = field(default=None, description="Where it waits for room")
+    ready_at: Time | None = field(default=None, description="From when it is in that line")
+    due_at: Time | None = field(default=None, description="Its earliest deadline")
 
 
+@slotted
 class WorkRow(Expiring):
     """A request that this service has accepted. Once ended, it answers repeats until it expires."""
 
     request: Request
-    reply_to: list[ReplyAddress] = Field(default_factory=list)
+    reply_to: list[ReplyAddress] = field(default_factory=list)
     traceparent: str | None = None
     accepted_at: Time
-    order: int = Field(description="Order of acceptance on its partition")
-    idle: bool = Field(default=False, description="Its caller has been told that it only waits")
-    idle_number: int | None = Field(default=None, description="Of the last such message")
-    dormant: Dormancy | None = Field(default=None, description="Absent while it is in memory")
+    order: int = field(description="Order of acceptance on its partition")
+    idle: bool = field(default=False, description="Its caller has been told that it only waits")
+    idle_number: int | None = field(default=None, description="Of the last such message")
+    dormant: Dormancy | None = field(default=None, description="Absent while it is in memory")
     outcome: Outcome | None = None
     ended_at: Time | None = None
 
+    def encode(self) -> bytes:
+        if (outcome := self.outcome) and outcome.failure is None:
+            return self._encode_around(outcome, "output", outcome._json)
+        return self._encode_around(self.request, "input", self.request._json)
 
-class Trial(Part):
+
+@slotted
+class Trial:
     """The evidence against a job that was running at two deaths or more."""
 
-    began_at: Time = Field(description="Of its latest start")
-    weight: int = Field(default=0, description="As it will be if the worker dies now")
-    verdict_at: Time | None = Field(default=None, description="It fails then, unless cleared")
+    began_at: Time = field(description="Of its latest start")
+    weight: int = field(default=0, description="As it will be if the worker dies now")
+    verdict_at: Time | None = field(default=None, description="It fails then, unless cleared")
 
 
+@slotted
 class JobRow(WorkRow):
-    """An agent's work. Key: `job/<capability>/<call id>`."""
+    """An agent's work. Key: `job/<capability>/<call id>`, and then any digest of its request."""
 
     type: Literal["job"] = "job"
-    starts: int = Field(default=0, description="Starts that may have killed a worker")
-    started_by: list[str] | None = Field(default=None, description="The lives that `starts` counts")
+    starts: int = field(default=0, description="Starts that may have killed a worker")
+    started_by: list[str] | None = field(default=None, description="The lives that `starts` counts")
     trial: Trial | None = None
-    leased: Literal[True] | None = Field(default=None, description="An earlier owner still runs it")
-    spending: bool = Field(default=False, description="It may have begun to use its reservation")
-    tries: Tries | None = Field(default=None, description="When the caller is not a run")
+    leased: Literal[True] | None = field(default=None, description="An earlier owner still runs it")
+    spending: bool = field(default=False, description="It may have begun to use its reservation")
+    tries: Tries | None = field(default=None, description="When the caller is not a run")
 
 
+@slotted
 class RunRow(WorkRow):
     """A workflow's work. Key: `run/<capability>/<run id>`."""
 
     type: Literal["run"] = "run"
     revision: int = 0
     revised_at: Time | None = None
-    parked: str | None = Field(
+    parked: str | None = field(
         default=None, description="Why the deployed code cannot go on with it"
     )
     paused: bool = False
-    recalled: Turn | None = Field(default=None, description="The try that its caller cancelled")
-    failed_at: int | None = Field(default=None, description="The entry that a retry goes back to")
+    recalled: Turn | None = field(default=None, description="The try that its caller cancelled")
+    failed_at: int | None = field(default=None, description="The entry that a retry goes back to")
 
 
-class Start(Part):
+@slotted
+class Start:
     kind: Literal["start"] = "start"
     version: int
-    memory: dict[str, Any] = Field(default_factory=dict)
+    memory: dict[str, Any] = field(default_factory=dict)
 
 
+@slotted
 class CallEnded(Outcome):
     kind: Literal["outcome"] = "outcome"
     call_id: str
 
 
-class Delayed(Part):
+@slotted
+class Delayed:
     """A call cannot go on for now, and the workflow has asked to be told."""
 
     kind: Literal["delay"] = "delay"
@@ -137,26 +155,30 @@ class Delayed(Part):
     until: Time | None = None
 
 
-class Kept(Part):
+@slotted
+class Kept:
     """Something that a run had done after the point that its retry goes back to."""
 
     kind: Literal["kept"] = "kept"
-    digest: str = Field(description="Of the command, which the retried run may give again")
+    digest: str = field(description="Of the command, which the retried run may give again")
     call_id: str
-    outcome: Outcome | None = Field(default=None, description="Absent unless it succeeded")
+    outcome: Outcome | None = field(default=None, description="Absent unless it succeeded")
 
 
-class TimerFired(Part):
+@slotted
+class TimerFired:
     kind: Literal["timer"] = "timer"
 
 
-class Signalled(Part):
+@slotted
+class Signalled:
     kind: Literal["signal"] = "signal"
     name: str
     value: Any = None
 
 
-class Interrupted(Part):
+@slotted
+class Interrupted:
     """The run was cancelled, or passed its deadline."""
 
     kind: Literal["interrupt"] = "interrupt"
@@ -166,74 +188,100 @@ class Interrupted(Part):
 Cause = Start | CallEnded | Delayed | Kept | TimerFired | Signalled | Interrupted
 
 
-class Reaction(Part):
+@slotted
+class Reaction:
     """What the workflow did on receiving an entry. A replay must do the same."""
 
-    digest: str = Field(description="`<scheme>:<hash>` of all its commands")
-    commands: list[str] = Field(description="The first few, for people to read")
+    digest: str = field(description="`<scheme>:<hash>` of all its commands")
+    commands: list[str] = field(description="The first few, for people to read")
     wake_at: Time | None = None
     revision: int = 0
-    rules: int = Field(
+    rules: int = field(
         default=1, description="Which values and sizes were refused. A replay refuses the same."
     )
-    unread: list[str] | None = Field(
+    unread: list[str] | None = field(
         default=None, description="Hashes of what the workflow's types left out of its values"
     )
 
 
-class EntryRow(Versioned):
+@slotted
+class EntryRow(Stored):
     """One entry of a run's journal. Key: `entry/<capability>/<run id>/<number>`."""
 
     type: Literal["entry"] = "entry"
     at: Time
     cause: Annotated[Cause, Field(discriminator="kind")]
-    reaction: Reaction | None = Field(
+    reaction: Reaction | None = field(
         default=None, description="Absent until the entry is delivered"
     )
-    starts: int = Field(default=0, description="Deliveries that may have killed a worker")
-    started_by: list[str] | None = Field(default=None, description="The lives that `starts` counts")
+    starts: int = field(default=0, description="Deliveries that may have killed a worker")
+    started_by: list[str] | None = field(default=None, description="The lives that `starts` counts")
+
+    def encode(self) -> bytes:
+        output = self.cause._json if type(self.cause) is CallEnded else None
+        return self._encode_around(self.cause, "output", output)
 
 
-class Route(Part):
+@slotted
+class Route:
     service: str
     lane: Lane
     partition: int
     workflow: bool = False
 
 
-class Scope(Part):
+@slotted
+class Scope:
     """One of the budgets that a call is under."""
 
     number: int
     limit: Budget
 
 
-class CallRow(Versioned):
+@slotted
+class LocalJob:
+    """The attempt that is out has stayed in the run's worker. The fields are as in a job's row."""
+
+    accepted_at: Time
+    starts: int | None = None
+    started_by: list[str] | None = None
+    trial: Trial | None = None
+    leased: Literal[True] | None = None
+    spending: Literal[True] | None = None
+
+
+@slotted
+class CallRow(Stored):
     """An open call of a run. Key: `call/<call id>`."""
 
     type: Literal["call"] = "call"
     workflow: str
-    request: Request = Field(description="The attempt that is out, or the next one")
-    traceparent: str = Field(description="Of the calling run")
+    request: Request = field(description="The attempt that is out, or the next one")
+    traceparent: str = field(description="Of the calling run")
     started_at: Time
     retry: Retry
     timeout: float | None = None
-    patient: bool = Field(default=False, description="The timeout stops while the callee is idle")
+    patient: bool = field(default=False, description="The timeout stops while the callee is idle")
     idle: bool = False
-    idle_number: int | None = Field(default=None, description="Of this attempt's latest `idle`")
-    watched: bool = Field(default=False, description="The run is yet to be told of a delay")
-    choices: list[str] = Field(description="The capability, then its fallbacks")
+    idle_number: int | None = field(default=None, description="Of this attempt's latest `idle`")
+    watched: bool = field(default=False, description="The run is yet to be told of a delay")
+    choices: list[str] = field(description="The capability, then its fallbacks")
     state: CallState = "unrouted"
     route: Route | None = None
-    tries: Tries = Field(default_factory=Tries)
+    local: LocalJob | None = None
+    tries: Tries = field(default_factory=Tries)
     letter_id: str | None = None
-    redriven: Literal[True] | None = Field(default=None, description="Held until its run has room")
-    moved_from: list[int] | None = Field(default=None, description="Partitions, by each resize")
-    scopes: list[Scope] = Field(default_factory=list, description="Outermost first")
-    share: float | None = Field(default=None, description="Of what they have left, for a workflow")
+    redriven: Literal[True] | None = field(default=None, description="Held until its run has room")
+    moved_from: list[int] | None = field(default=None, description="Partitions, by each resize")
+    scopes: list[Scope] = field(default_factory=list, description="Outermost first")
+    share: float | None = field(default=None, description="Of what they have left, for a workflow")
+
+    def encode(self) -> bytes:
+        return self._encode_around(self.request, "input", self.request._json)
 
 
-class DetachedRow(Versioned):
+@slotted
+class DetachedRow(Stored):
     """A call that outlives its caller, until someone serves it. Key: `detached/<cap>/<id>`."""
 
     type: Literal["detached"] = "detached"
@@ -242,22 +290,23 @@ class DetachedRow(Versioned):
     give_up_at: Time
 
 
+@checked
 class QuestionRow(Expiring):
     """A question for a person. Once closed, it is kept until it expires. Key: `question/<id>`."""
 
     type: Literal["question"] = "question"
     id: str
-    asker: Request = Field(description="Of the run that asks, or the work to approve; no input")
+    asker: Request = field(description="Of the run that asks, or the work to approve; no input")
     approval: bool = False
     queue: str
     text: str
     context: Any = None
     answer_schema: dict[str, Any]
-    secret_fields: FieldNames | None = Field(default=None, description="Of the answer")
-    spent: Usage = Field(default_factory=dict)
+    secret_fields: FieldNames | None = field(default=None, description="Of the answer")
+    spent: Usage = field(default_factory=dict)
     asked_at: Time
     deadline: Time | None = None
-    budgeted: bool = Field(default=False, description="The deadline is a budget's")
+    budgeted: bool = field(default=False, description="The deadline is a budget's")
     state: Literal["open", "answered", "expired", "withdrawn"] = "open"
     answer: Answer | None = None
     closed_at: Time | None = None
@@ -267,7 +316,8 @@ class QuestionRow(Expiring):
         return self.answer is not None and self.answer.value is True
 
 
-class AccountRow(Versioned):
+@slotted
+class AccountRow(Stored):
     """What an open run has used of one budget. Key: `account/<capability>/<run id>/<scope>`."""
 
     type: Literal["account"] = "account"
@@ -277,6 +327,7 @@ class AccountRow(Versioned):
     charged: Usage
 
 
+@slotted
 class MemoryRow(Expiring):
     """What the runs of one key share. Key: `memory/<capability>/<key>`."""
 
@@ -284,16 +335,18 @@ class MemoryRow(Expiring):
     memory: dict[str, Any]
 
 
+@slotted
 class EarlyRow(Expiring):
     """What came for a call before it began. Key: `early/<capability>/<call id>`."""
 
     type: Literal["early"] = "early"
     cancel: Cancel | None = None
     paused: bool = False
-    signals: list[Signal] = Field(default_factory=list)
-    moved_for: int | None = Field(default=None, description="The partitions of the last resize")
+    signals: list[Signal] = field(default_factory=list)
+    moved_for: int | None = field(default=None, description="The partitions of the last resize")
 
 
+@slotted
 class MovedRow(Expiring):
     """Where a keyed run was passed on to. Key: `moved/<capability>/<run id>`."""
 
@@ -301,52 +354,57 @@ class MovedRow(Expiring):
     key: str
 
 
-class SourceRow(Versioned):
+@slotted
+class SourceRow(Stored):
     """The highest input offset accepted. Key: `source/<capability>/<topic id>/<partition>`."""
 
     type: Literal["source"] = "source"
     offset: int
 
 
-class Resize(Part):
+@slotted
+class Resize:
     before: int
     after: int
 
 
-class OwnerRow(Versioned):
+@slotted
+class OwnerRow(Stored):
     """How the partition's last owner left it. Key: `owner`.
 
     Version 2 says that part of the table is in the history topic, which stops an older worker.
     """
 
-    v: int = Field(default=1, ge=1, le=FORMAT_VERSION, description="Format version")
+    v: int = field(default=1, ge=1, le=FORMAT_VERSION, description="Format version")
     type: Literal["owner"] = "owner"
-    released: bool = Field(description="It let go in good order")
-    life: str | None = Field(default=None, description="A worker's id, and its count of recoveries")
-    unmarked_leases: Literal[True] | None = Field(default=None, description="Any job may be leased")
-    quick_deaths: int | None = Field(default=None, description="Owners in a row that soon died")
-    orders_below: int | None = Field(default=None, description="No row's `order` has reached this")
-    resize: Resize | None = Field(default=None, description="One that has begun, and not ended")
+    released: bool = field(description="It let go in good order")
+    life: str | None = field(default=None, description="A worker's id, and its count of recoveries")
+    unmarked_leases: Literal[True] | None = field(default=None, description="Any job may be leased")
+    quick_deaths: int | None = field(default=None, description="Owners in a row that soon died")
+    orders_below: int | None = field(default=None, description="No row's `order` has reached this")
+    resize: Resize | None = field(default=None, description="One that has begun, and not ended")
 
 
-class DeferredRow(Versioned):
+@slotted
+class DeferredRow(Stored):
     """A message that waits for the history to be read. Key: `deferred/<its place in line>`."""
 
-    v: int = Field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
     type: Literal["deferred"] = "deferred"
     message: Annotated[Deferrable, Field(discriminator="type")]
     lane: Lane
     reply_to: ReplyAddress | None = None
     traceparent: str | None = None
-    partition: int = Field(description="With `offset` and `written_at`, where it was read")
+    partition: int = field(description="With `offset` and `written_at`, where it was read")
     offset: int
     written_at: Time
 
 
+@slotted
 class ForwardRow(Expiring):
     """Where a resize has moved an open call or question. Key: `forward/<its id>`."""
 
-    v: int = Field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
     type: Literal["forward"] = "forward"
     partition: int
 

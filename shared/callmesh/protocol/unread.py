@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from callmesh.protocol.plain import are_identical
 
 _CONTAINERS = dict, list
@@ -22,6 +24,9 @@ class Unread(NamedTuple):
 def unread_keys(data: Any, value: Any, *, optional_keys: bool) -> list[Unread]:
     """`optional_keys` says whether a dictionary may lack a key that its type declares."""
     found: list[Unread] = []
+    # A quick look settles it for a model whose fields are all of built-in types.
+    if _has_plain_keys(type(value)) and are_identical(data, value.__dict__):  # type: ignore[arg-type]
+        return found
     todo = [("", data, value)]
     while todo:
         path, data, value = todo.pop()
@@ -71,6 +76,12 @@ def _reshapes(cls: type) -> bool:
     decorators = getattr(cls, "__pydantic_decorators__", None)
     validators = decorators.model_validators.values() if decorators else ()
     return any(each.info.mode != "after" for each in validators)
+
+
+@lru_cache(maxsize=1024)
+def _has_plain_keys(cls: type) -> bool:
+    is_model = issubclass(cls, BaseModel) and not cls.__pydantic_root_model__
+    return is_model and all(key == name for key, name in (_fields_by_key(cls) or {}).items())
 
 
 @lru_cache(maxsize=1024)

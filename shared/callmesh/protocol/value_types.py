@@ -18,7 +18,14 @@ from callmesh.protocol.differences import Comparer, Difference
 from callmesh.protocol.plain import are_identical, walk, within
 from callmesh.protocol.secrets import masked
 from callmesh.protocol.shapes import Shape, shape_of
-from callmesh.protocol.values import BadValue, decode_value, encode_value, validate_value
+from callmesh.protocol.values import (
+    BadValue,
+    Json,
+    encode_value,
+    parse_value,
+    validate_value,
+    write_value,
+)
 
 T = TypeVar("T")
 
@@ -72,28 +79,36 @@ class ValueType(Generic[T]):
         return validate_value(self.adapter, value, what)
 
     def decode(self, data: Any, what: str) -> T:
-        return decode_value(self.adapter, data, what)
+        return self.read(Json.of(data), what)
 
-    def encode(self, value: T, what: str, *, given: object = None) -> Any:
+    def read(self, value: Json, what: str) -> T:
+        # From the text, so that strict types accept their JSON forms.
+        return parse_value(self.adapter, value.text, what)
+
+    def write(self, value: T, what: str, given: object = None) -> Json:
         """For a receiver with this type. `given` is what `value` was validated from."""
-        written = encode_value(self.adapter, value, what)
+        written = write_value(self.adapter, value, what)
+        if self._annotation is str and type(value) is str:
+            return written
         if refusal := self._refusal_of(value, given):
-            raise WouldChange(what, refusal, written)
+            raise WouldChange(what, refusal, written.data)
         changes = []
-        for data in self._forms(value, written, what):
+        for form in self._forms(value, written, what):
             try:
-                arrived = self.decode(data, what)
+                arrived = parse_value(self.adapter, form.text, what)
             except BadValue:
                 continue
-            if not (change := self._difference(value, arrived)):
-                return data
+            if _have_identical_fields(value, arrived) or not (
+                change := self._difference(value, arrived)
+            ):
+                return form
             changes.append(change)
             if change.is_final:
                 break
         if changes:
-            raise WouldChange(what, changes[0], written)
+            raise WouldChange(what, changes[0], written.data)
         # A receiver with this type will refuse it, and say why. One without may want just this.
-        return self.export(value, what, written)
+        return Json.of(self.export(value, what, written.data))
 
     def export(self, value: T, what: str, written: Any = None) -> Any:
         """For a reader whose type is not known. It must only survive being JSON."""
@@ -110,9 +125,9 @@ class ValueType(Generic[T]):
         that changes what it is given must be given the original again.
         """
         with suppress(BadValue):
-            data = self.encode(value, what)
-            self.decode(data, what)
-            return data
+            written = self.write(value, what)
+            self.read(written, what)
+            return written.data
         forms = []
         for form in _overlaid(encode_value(self.adapter, value, what), original), original:
             with suppress(BadValue):
@@ -128,9 +143,9 @@ class ValueType(Generic[T]):
         """What the comparison would not see."""
         shape = self.shape
         is_at_risk = shape.secret_fields or shape.losses or shape.ambiguities
-        iterators = within(value, Iterator, into_models=True)  # lazy, so usually never walked
-        if shape.has_iterators and is_at_risk and any(True for _ in iterators):
-            return "the items of an iterator cannot be checked, so declare a list"
+        if shape.has_iterators and is_at_risk:
+            for _ in within(value, Iterator, into_models=True):
+                return "the items of an iterator cannot be checked, so declare a list"
         if given is value or are_identical(given, value):
             return None
         # Validation has kept only one of `1` and `"1"`.
@@ -146,14 +161,14 @@ class ValueType(Generic[T]):
         except RecursionError:  # an object with no equality, whose state leads back to itself
             return None
 
-    def _forms(self, value: T, written: Any, what: str) -> Iterator[Any]:
+    def _forms(self, value: T, written: Json, what: str) -> Iterator[Json]:
         if self.shape.secret_fields:
-            yield _revealed(self._as_python(value), written, what)
+            yield Json.of(_revealed(self._as_python(value), written.data, what))
         yield written
         if not self.shape.has_iterators:
             # Pydantic does not validate a default, so one that is left out comes back as it is.
-            sparse = encode_value(self.adapter, value, what, exclude_defaults=True)
-            yield _revealed(self._as_python(value, exclude_defaults=True), sparse, what)
+            sparse = write_value(self.adapter, value, what, exclude_defaults=True).data
+            yield Json.of(_revealed(self._as_python(value, exclude_defaults=True), sparse, what))
 
     def _as_python(self, value: T, *, exclude_defaults: bool = False) -> Any:
         """The same tree as its JSON, with secrets, keys and numbers still as they are."""
@@ -172,13 +187,13 @@ class ValueType(Generic[T]):
 class PlainJson(ValueType[Any]):
     """For a capability that is known by its name or its schema, whose far end has its own type."""
 
-    def encode(self, value: Any, what: str, *, given: object = None) -> Any:
+    def write(self, value: Any, what: str, given: object = None) -> Json:
         original = value if given is None else given
-        written = encode_value(self.adapter, value, what)
-        if not are_identical(original, written) and isinstance(
+        written = write_value(self.adapter, value, what)
+        if not are_identical(original, written.data) and isinstance(
             loss := _json_form(original), Difference
         ):
-            raise WouldChange(what, loss, written)
+            raise WouldChange(what, loss, written.data)
         return written
 
 
@@ -204,7 +219,7 @@ def encode_untyped(value: Any, what: str) -> Any:
     """For a receiver whose type the sender does not have. A model in it must fit its own class."""
     for model in within(value, BaseModel):
         try:
-            type_for(type(model)).encode(model, what, given=model)
+            type_for(type(model)).write(model, what, given=model)
         except WouldChange as error:
             raise WouldChange(what, error.how, encode_value(ANY.adapter, value, what)) from None
     return export(value, what)
@@ -214,10 +229,21 @@ def holds_a_secret(value: Any) -> bool:
     return any(True for _ in within(ANY._as_python(value), _SECRETS))
 
 
+def _have_identical_fields(sent: Any, arrived: Any) -> bool:
+    """A quick look, which settles it for a model whose fields are all of built-in types."""
+    return (
+        type(sent) is type(arrived)
+        and isinstance(sent, BaseModel)
+        and not (sent.__pydantic_extra__ or sent.__pydantic_private__)
+        and not (arrived.__pydantic_extra__ or arrived.__pydantic_private__)
+        and are_identical(sent.__dict__, arrived.__dict__)
+    )
+
+
 def _json_form(value: Any) -> Any:
     try:
         if isinstance(value, BaseModel) and not (own := type_for(type(value))).shape.secret_fields:
-            own.encode(value, "it", given=value)
+            own.write(value, "it", given=value)
             return encode_value(own.adapter, value, "it")
         return _UNDECLARED_SECRET if holds_a_secret(value) else encode_untyped(value, "it")
     except WouldChange as error:

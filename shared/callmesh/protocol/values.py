@@ -3,6 +3,7 @@
 import json
 import re
 import traceback
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _QUOTED_INPUT = re.compile(r", input_value=.{0,200}?(?=, input_type=\w+\])")
+_N, _I = b"NI"
 _MAX_PROBLEMS_NAMED = 5
 _MAX_TRACEBACK_LINE_BYTES = 500
 _SORTED_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
@@ -35,12 +37,28 @@ class OverLimit(BadValue):
     kind = "limit"
 
 
-def encode_value(
+@dataclass(slots=True)
+class Json:
+    """A user's value on its way. The text is made once, and copied into rows and messages."""
+
+    data: Any
+    text: bytes
+
+    @classmethod
+    def of(cls, data: Any) -> "Json":
+        return cls(data, to_json(data))
+
+
+def encode_value(adapter: TypeAdapter[T], value: T, what: str) -> Any:
+    return write_value(adapter, value, what).data
+
+
+def write_value(
     adapter: TypeAdapter[T], value: T, what: str, *, exclude_defaults: bool = False
-) -> Any:
-    """The value's JSON data as pydantic writes it, which may not give the same value back."""
+) -> Json:
+    """The value as pydantic writes it, which may not give the same value back."""
     try:
-        encoded = adapter.dump_json(
+        encoded = adapter.serializer.to_json(
             value, by_alias=True, round_trip=True, exclude_defaults=exclude_defaults, warnings=False
         )
     except Exception as error:  # users' serializers can raise anything
@@ -54,34 +72,36 @@ def encode_value(
         ) from error
     _check_nesting(data, encoded, what)
     # A model can be set to write NaN, which the message around it would store as null.
-    return from_json(to_json(data, inf_nan_mode="null")) if _has_nan(encoded) else data
+    if _has_nan(encoded):
+        return Json.of(from_json(to_json(data, inf_nan_mode="null")))
+    return Json(data, encoded)
 
 
 def validate_value(adapter: TypeAdapter[T], value: object, what: str) -> T:
     try:
-        return adapter.validate_python(value)
+        valid: T = adapter.validator.validate_python(value)
     except Exception as error:  # users' validators can raise anything
         raise BadValue(f"{what} is not valid: {explain(error)}") from error
+    return valid
 
 
 def parse_value(adapter: TypeAdapter[T], encoded: bytes, what: str) -> T:
     try:
-        return adapter.validate_json(encoded)
+        value: T = adapter.validator.validate_json(encoded)
     except Exception as error:
         raise BadValue(f"{what} is not valid: {explain(error)}") from error
+    return value
 
 
-def decode_value(adapter: TypeAdapter[T], data: Any, what: str) -> T:
-    # Through JSON text, so that strict types accept their JSON forms.
-    return parse_value(adapter, to_json(data), what)
+def essence_of(adapter: TypeAdapter[T], value: T) -> Any:
+    """JSON data that is equal for equal values, and stays so when their type gains a default."""
+    return adapter.serializer.to_python(
+        value, mode="json", by_alias=True, round_trip=True, exclude_defaults=True, warnings=False
+    )
 
 
 def canonical(adapter: TypeAdapter[T], value: T) -> str:
-    """Equal for equal values, and unchanged when their type gains an optional field."""
-    data = adapter.dump_python(
-        value, mode="json", by_alias=True, round_trip=True, exclude_defaults=True, warnings=False
-    )
-    return canonical_json(data)
+    return canonical_json(essence_of(adapter, value))
 
 
 def canonical_json(data: Any) -> str:
@@ -89,17 +109,21 @@ def canonical_json(data: Any) -> str:
 
 
 def check_value(data: Any, what: str) -> None:
-    """Refuses JSON data from another sender that cannot be stored as it is."""
-    encoded = to_json(data)
-    check_size(len(encoded), what)
-    _check_nesting(data, encoded, what)
-    if _has_nan(encoded):
+    check_json(Json.of(data), what)
+
+
+def check_json(value: Json, what: str) -> None:
+    """Refuses a value from another sender that cannot be stored as it is."""
+    check_size(len(value.text), what)
+    _check_nesting(value.data, value.text, what)
+    if _has_nan(value.text):
         raise BadValue(f"{what} holds NaN or an infinity, which JSON does not have")
 
 
 def _has_nan(encoded: bytes) -> bool:
     try:
-        if b"NaN" in encoded or b"Infinity" in encoded:
+        # One byte is far quicker to look for than a word.
+        if (_N in encoded and b"NaN" in encoded) or (_I in encoded and b"Infinity" in encoded):
             from_json(encoded, allow_inf_nan=False)
     except ValueError:
         return True
@@ -122,7 +146,7 @@ def check_size(size: int, what: str) -> None:
 
 
 def _check_nesting(data: Any, encoded: bytes, what: str) -> None:
-    if encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
+    if type(data) is str or encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
         return
     depth, level = 0, [data]
     while containers := [item for item in level if isinstance(item, dict | list)]:
@@ -144,9 +168,9 @@ def clip(text: str, max_bytes: int) -> str:
     return data[: max_bytes - 3].decode(errors="ignore") + "…"
 
 
-def preview(data: Any) -> str:
+def preview(value: Json) -> str:
     """The start of a value's JSON, for events."""
-    encoded = to_json(data)
+    encoded = value.text
     if len(encoded) <= MAX_PREVIEW_BYTES:
         return encoded.decode()
     return encoded[:MAX_PREVIEW_BYTES].decode(errors="ignore") + "…"

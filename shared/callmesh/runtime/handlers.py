@@ -13,14 +13,14 @@ from typing import Any
 
 from callmesh.agent_context import AgentContext, BatchContext
 from callmesh.core.state.effects import Begin
-from callmesh.core.state.traces import Span
+from callmesh.core.state.traces import Span, span_of_work
 from callmesh.definitions import AgentDefinition
 from callmesh.errors import OverBudget, TerminalError, Unavailable
-from callmesh.protocol.events import Event
+from callmesh.protocol.events import Draft, draft_event
 from callmesh.protocol.messages import Failure, Outcome, Request
 from callmesh.protocol.secrets import hide
-from callmesh.protocol.values import BadValue, explain, text_of, traceback_of
-from callmesh.runtime.logs import CURRENT_IDS, CURRENT_SECRETS, ids_of
+from callmesh.protocol.values import BadValue, clip_traceback, explain, text_of, traceback_of
+from callmesh.runtime.logs import CURRENT_JOB, CURRENT_SECRETS, ids_of
 from callmesh.runtime.resources import Resources
 from callmesh.service import Service
 
@@ -43,9 +43,9 @@ class Handlers:
         service: Service,
         resources: Resources,
         clock: Callable[[], float],
-        on_event: Callable[[Event], None],
+        on_event: Callable[[Draft], None],
         on_finished: Callable[[str, list[Outcome]], None],
-        enter_span: Callable[[Span], None] = lambda _: None,
+        enter_span: Callable[[Span], None] | None = None,
     ) -> None:
         self._enter_span = enter_span
         self._service = service
@@ -65,18 +65,21 @@ class Handlers:
         return [execution.task for execution in self._executions.values()]
 
     def begin(self, begin: Begin) -> None:
-        secrets = {each for request in begin.requests for each in request.carried_secrets()}
-        agent, now = begin.agent, self._clock()
+        agent, now, contexts = begin.agent, self._clock(), []
+        secrets: set[str] = set()
         report = partial(self._report, begin.execution, secrets)
-        contexts = [
-            AgentContext(request, self._resources, report, now) for request in begin.requests
-        ]
+        for request in begin.requests:
+            if request.secrets:
+                secrets |= request.carried_secrets()
+            contexts.append(AgentContext(request, self._resources, report, now))
         # A fresh context, so that no handler sees variables of the step that started it.
         variables = contextvars.Context()
-        variables.run(CURRENT_SECRETS.set, secrets)
+        if secrets:
+            variables.run(CURRENT_SECRETS.set, secrets)
         if len(contexts) == 1:  # a batch belongs to no one call
-            variables.run(CURRENT_IDS.set, ids_of(begin.requests[0], begin.spans[0]))
-            variables.run(self._enter_span, begin.spans[0])
+            variables.run(CURRENT_JOB.set, (begin.requests[0], begin.rows[0]))
+            if self._enter_span:
+                variables.run(self._enter_span, span_of_work(begin.rows[0]))
         task = asyncio.get_running_loop().create_task(
             self._attempt(agent, contexts), context=variables
         )
@@ -126,14 +129,14 @@ class Handlers:
     ) -> None:
         shown = text and hide(text, secrets)
         details = {"execution": execution, "sequence": sequence, "text": shown}
-        self._on_event(Event.about(request, kind, self._service.name, self._clock(), **details))
+        self._on_event(draft_event(request, kind, self._service.name, self._clock(), **details))
 
     async def _attempt(self, agent: AgentDefinition, contexts: list[AgentContext]) -> list[Outcome]:
         outcomes: dict[AgentContext, Outcome] = {}
         inputs: dict[AgentContext, Any] = {}
         for context in contexts:
             try:
-                inputs[context] = agent.capability._decode_input(context._request.input)
+                inputs[context] = agent.capability._decode_input(context._request.input_json)
                 context._emit("started")
             except BadValue as error:
                 failure = Failure(kind=error.kind, message=str(error), may_have_happened=False)
@@ -204,16 +207,22 @@ def _is_async(handler: Callable[..., Any]) -> bool:
 def _outcome(agent: AgentDefinition, context: AgentContext, result: Any) -> Outcome:
     if isinstance(result, BaseException):
         is_expected = isinstance(result, TerminalError | Unavailable)
-        trace = None if is_expected else hide(traceback_of(result), CURRENT_SECRETS.get())
+        trace = None if is_expected else _traceback(result)
         return Outcome(failure=_failure(result), usage=context._usage, traceback=trace)
     try:
-        return Outcome(output=agent.capability._encode_output(result), usage=context._usage)
+        outcome = Outcome(usage=context._usage)
+        outcome.output_json = agent.capability._encode_output(result)
     except BadValue as error:
         return Outcome(failure=Failure(kind=error.kind, message=str(error)), usage=context._usage)
     except Exception as error:  # checking an output runs its own code, which can raise anything
         failure = _failure(TerminalError(f"its output cannot be checked: {explain(error)}"))
-        trace = hide(traceback_of(error), CURRENT_SECRETS.get())
+        trace = _traceback(error)
         return Outcome(failure=failure, usage=context._usage, traceback=trace)
+    return outcome
+
+
+def _traceback(error: BaseException) -> str:
+    return clip_traceback(hide(traceback_of(error), CURRENT_SECRETS.get()))
 
 
 def _failure(error: BaseException) -> Failure:

@@ -6,15 +6,16 @@ from collections.abc import Set
 from contextvars import ContextVar
 
 from callmesh.core.state.observations import Notice
-from callmesh.core.state.traces import Span
+from callmesh.core.state.traces import Span, span_of_work
 from callmesh.core.workflow.loop import RunLoop
 from callmesh.protocol.messages import Request
+from callmesh.protocol.rows import JobRow
 from callmesh.protocol.secrets import hide
 
 IDS = ("run_id", "call_id", "root", "capability", "trace_id", "span_id")
 
 # Set in a handler's context.
-CURRENT_IDS: ContextVar[dict[str, str]] = ContextVar("ids")
+CURRENT_JOB: ContextVar[tuple[Request, JobRow] | None] = ContextVar("job", default=None)
 CURRENT_SECRETS: ContextVar[Set[str]] = ContextVar("secrets", default=frozenset())
 
 
@@ -43,12 +44,13 @@ class Screen(logging.Filter):
         self._secrets = secrets
 
     def filter(self, record: logging.LogRecord) -> bool:
-        loop, ids = asyncio._get_running_loop(), CURRENT_IDS.get({})
-        carried = CURRENT_SECRETS.get()
+        loop, job, carried = asyncio._get_running_loop(), CURRENT_JOB.get(), CURRENT_SECRETS.get()
+        ids = ids_of(job[0], span_of_work(job[1])) if job else {}
         if isinstance(loop, RunLoop) and loop.run is not None:
             if loop.replaying or loop.dead:
                 return False
-            ids, carried = ids_of(*loop.run, is_run=True), loop.secrets
+            ids = ids_of(loop.run.request, span_of_work(loop.run), is_run=True)
+            carried = loop.secrets
         for name, value in ids.items():
             record.__dict__.setdefault(name, value)
         if secrets := self._secrets | carried:

@@ -9,7 +9,7 @@ from callmesh.core.state.batch import MAX_BATCH_BYTES
 from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
-from callmesh.core.state.observations import Notice
+from callmesh.core.state.observations import Notice, Stayed
 from callmesh.core.state.table import Part, Table
 from callmesh.core.state.world import Layout
 from callmesh.protocol.names import Changelog
@@ -70,6 +70,7 @@ class MemoryHost:
             self._layout.partitions,
             log.now,
             self._layout.first_partitions,
+            has_history=self.table.has_history,
         )
         if not self.service.name.startswith(_STAND_IN):  # taking over is what those are for
             self.follow_registry()
@@ -154,10 +155,11 @@ class MemoryHost:
     def take_effects(self) -> Effects:
         effects = self.node.take_effects()
         self.send_at_once(effects)
+        self.log.note_stayed(o.request for o in effects.observations if isinstance(o, Stayed))
         return effects
 
     def send_at_once(self, effects: Effects) -> None:
-        self._send([*effects.eager_events, *effects.eager_replies, *effects.announcements])
+        self._send([*effects.eager_events, *effects.eager, *effects.announcements])
 
     def _send(self, records: list[Record]) -> None:
         for record in records:
@@ -180,10 +182,16 @@ class MemoryHost:
         return {part: end_of(self._changelog(part)) for part in parts}
 
     def records_of(self, transaction: Transaction) -> list[Record]:
-        return transaction.records + [
-            Record(self.log.topics.of(self.service.name, changelog), number, key.encode(), value)
-            for (changelog, number, key), value in transaction.rows.items()
-        ]
+        return (
+            transaction.events
+            + transaction.records
+            + [
+                Record(
+                    self.log.topics.of(self.service.name, changelog), number, key.encode(), value
+                )
+                for (changelog, number, key), value in transaction.rows.items()
+            ]
+        )
 
     def cut_and_commit(self) -> None:
         transaction = self.node.cut(self.now)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from callmesh.protocol.limits import MAX_LETTER_BYTES, MAX_RECORD_BYTES
+from callmesh.protocol.messages import Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record
 
@@ -19,6 +20,8 @@ class MemoryLog:
         self._first_compacted: dict[tuple[str, int, int], float] = {}  # of each tombstone
         self.now = 1_767_225_600.0  # 2026-01-01, so that every run of a test sees the same times
         self.in_order: list[Record] = []
+        # Requests that stayed in their worker, each with the count of records before it.
+        self.stayed: list[tuple[int, Request]] = []
         self.committed: dict[tuple[str, str, int], int] = {}
         self.floors: dict[tuple[str, int], int] = {}  # by service and partition
         self.missing_topics: set[str] = set()
@@ -40,6 +43,9 @@ class MemoryLog:
             stored = record._replace(partition=partition, offset=end_of(log), timestamp=self.now)
             log.append(stored)
             self.in_order.append(stored)
+
+    def note_stayed(self, requests: Iterable[Request]) -> None:
+        self.stayed += [(len(self.in_order), request) for request in requests]
 
     def partitions_of(self, service: str) -> int:
         return self.resized.get(service, self.partitions)

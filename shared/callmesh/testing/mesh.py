@@ -220,7 +220,7 @@ class Mesh:
         )
         replies = self._log.partition(address.topic, address.partition or 0)
         await self._run(lambda: bool(replies), self._log.now)
-        if failure := Reply.model_validate_json(replies[0].value or b"").failure:
+        if failure := Reply.parse(replies[0].value or b"").failure:
             raise AnswerRefused(failure.message)
 
     async def advance(self, seconds: float = 0.0) -> None:
@@ -247,13 +247,17 @@ class Mesh:
 
     def requests(self, capability: Capability[In, Any]) -> list[In]:
         """The input of each request for the capability, retries included."""
-        sent: dict[object, Any] = {}  # by attempt, because a request may be passed on
-        for record in self._log.in_order:
+        made = [(place - 0.5, request) for place, request in self._log.stayed]
+        for place, record in enumerate(self._log.in_order):
             _, lane = self._log.topics.split(record.topic) or (None, None)
-            message = _message(record) if lane in ("requests", "control") else None
-            if isinstance(message, Request) and message.capability == capability.name:
-                sent[message.call_id, message.turn] = message.input
-        return [capability._decode_input(data) for data in sent.values()]
+            if lane in ("requests", "control") and isinstance(sent := _message(record), Request):
+                made.append((place, sent))
+        inputs = {  # by attempt, because a request may be passed on
+            (request.call_id, request.turn): request.input_json
+            for _, request in sorted(made, key=lambda each: each[0])
+            if request.capability == capability.name
+        }
+        return list(map(capability._decode_input, inputs.values()))
 
     @property
     def dead_letters(self) -> list[DeadLetter]:
@@ -371,7 +375,7 @@ class MeshHandle(Generic[Out]):
     def status(self) -> str:
         """As `callmesh runs list` would show it, or `pending` before a worker has read it."""
         if self._replies:
-            return Reply.model_validate_json(self._replies[0].value or b"").status
+            return Reply.parse(self._replies[0].value or b"").status
         mine = (self._capability.name, self.id)
         return next(
             (w.status for w in self._mesh._work() if (w.capability, w.id) == mine), "pending"
@@ -382,7 +386,7 @@ class MeshHandle(Generic[Out]):
         await self._mesh._run(lambda: bool(self._replies), None)
         if not self._replies:
             raise Stalled(self._mesh._why_stalled(f"nothing more can happen to {self.id}"))
-        reply = Reply.model_validate_json(self._replies[0].value or b"")
+        reply = Reply.parse(self._replies[0].value or b"")
         return outside.output_of(self._capability, self.id, reply)
 
     async def signal(self, name: str, value: Any = None) -> None:

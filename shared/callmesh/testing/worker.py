@@ -7,7 +7,7 @@ from functools import partial
 
 from callmesh.core.state.observations import Counted
 from callmesh.core.workflow.loop import RunLoop
-from callmesh.protocol.events import Event
+from callmesh.protocol.events import Draft, event_records
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.rows import EntryRow, Row, RunRow, decode_row
 from callmesh.runtime.handlers import Handlers
@@ -35,7 +35,7 @@ class MemoryWorker:
             on_event=self._on_event,
             on_finished=lambda *ended: self._finished.append(ended),
         )
-        self._events: list[Event] = []
+        self._events: list[Draft] = []
         host.assign(range(host.log.partitions))
         host.node.serve(host.now)
 
@@ -49,7 +49,8 @@ class MemoryWorker:
         worked = host.follow_registry() | host.poll_all() | bool(self._finished)
         # Handlers' threads add to these lists, so only this thread touches the log and the node.
         while self._events:
-            host.log.append([self._events.pop(0).record(host.log.topics, host.log.partitions)])
+            log, secrets = host.log, frozenset[str]()
+            log.append(event_records([self._events.pop(0)], log.topics, log.partitions, secrets))
         while self._finished:
             node.on_finished(*self._finished.pop(0))
         while not self._must_crash() and node.step(now):
@@ -79,6 +80,8 @@ class MemoryWorker:
         return self.real_tasks
 
     def _must_crash(self) -> bool:
+        if self._always_crash:
+            self.host.table.write_young()
         changes = self.host.table.changes if self._always_crash else {}
         return any(
             key.startswith("entry/") and self._is_progress(at, key) for _, at, key in changes
@@ -95,7 +98,7 @@ class MemoryWorker:
         value = self.host.table.partitions[partition].get(key)
         return decode_row(key, value) if value else None
 
-    def _on_event(self, event: Event) -> None:
+    def _on_event(self, event: Draft) -> None:
         self._events.append(event)
 
     def _on_handlers_loop(self, action: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from callmesh.errors import AnswerRefused
 from callmesh.protocol.rows import QuestionRow, decode_row
 from callmesh.protocol.secrets import masked
+from callmesh.protocol.slotted import as_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ class QuestionView:
         shown = {"id", "queue", "text", "context", "answer_schema", "approval", "spent"}
         asker = self.row.asker
         return {
-            **self.row.model_dump(include=shown),
+            **as_json(self.row, include=shown),
             "capability": asker.capability,
             "run_id": asker.call_id,
             "root": asker.root_id,

@@ -1,7 +1,7 @@
 """Decides what redriving or discarding a dead letter must write, or why it cannot be done."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic_core import from_json
@@ -109,7 +109,7 @@ class Planner:
         return record
 
     def _call_again(self, letter: Letter) -> Record:
-        failed = Request.model_validate_json(letter.original.value or b"")
+        failed = Request.parse(letter.original.value or b"")
         server = self._directory.find(failed.capability)
         if server is None:
             raise _Refused(f"no service offers {failed.capability}")
@@ -120,8 +120,8 @@ class Planner:
             and (server.service, failed.call_id) not in self._runs
         ):
             raise _Refused("its run is past the duplicate window, and would begin from nothing")
-        fresh = {"revision": failed.revision + 1, "attempt": 1, "waits": 0, "deadline": None}
-        record = request_record(self._topics, server, failed.model_copy(update=fresh), None)
+        fresh = replace(failed, revision=failed.revision + 1, attempt=1, waits=0, deadline=None)
+        record = request_record(self._topics, server, fresh, None)
         self._check_reachable(record.topic, record.partition)
         return record
 

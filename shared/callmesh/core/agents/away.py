@@ -13,9 +13,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from callmesh.core.agents.job import Job, Running, job_key
+from callmesh.core.agents.job import Job, Running, job_key, leased_call
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.state.world import World
 from callmesh.protocol.limits import MAX_CALLS_PER_LEASE
@@ -34,11 +34,8 @@ class Home(Protocol):
     def take_outcome(self, call: LeasedCall, outcome: Outcome) -> bool: ...
 
 
-class _Applied(NamedTuple):
-    batch: int
-    partition: int
-    request: Request
-    outcome: Outcome
+# The batch, the partition, the request, whether its job is local, and the outcome.
+_Applied = tuple[int, int, Request, bool, Outcome]
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +65,9 @@ class Away:
         self._errands: dict[str, Errand] = {}
         self._uncommitted: deque[_Applied] = deque()
 
+    def __bool__(self) -> bool:
+        return bool(self._errands)
+
     def find(self, key: str, turn: Turn) -> Errand | None:
         errand = self._errands.get(key)
         return errand if errand and errand.call.turn == turn else None
@@ -75,17 +75,17 @@ class Away:
     # What a partition's jobs call.
 
     def adopt(self, job: Job, running: Running) -> None:
-        errand = self._add(job.partition, job.row.request)
+        errand = self._add(job.partition, job.row.request, job.is_local)
         errand.running, job.running = running, None
         running.replace(job, errand)
 
     def keep(self, job: Job, outcome: Outcome) -> None:
         """For an outcome that the batch has no room for."""
-        self._on_ended(self._add(job.partition, job.row.request), outcome)
+        self._on_ended(self._add(job.partition, job.row.request, job.is_local), outcome)
 
     def note_applied(self, job: Job, outcome: Outcome) -> None:
         self._uncommitted.append(
-            _Applied(self._world.batch, job.partition, job.row.request, outcome)
+            (self._world.batch, job.partition, job.row.request, job.is_local, outcome)
         )
 
     def end(self, key: str, up_to: Turn) -> None:
@@ -98,13 +98,13 @@ class Away:
     # What the worker calls.
 
     def on_committed(self, batch: int) -> None:
-        while self._uncommitted and self._uncommitted[0].batch <= batch:
+        while self._uncommitted and self._uncommitted[0][0] <= batch:
             self._uncommitted.popleft()
 
     def on_rolled_back(self) -> None:
-        for _, partition, request, outcome in reversed(self._uncommitted):
-            if job_key(request) not in self._errands:  # or a later attempt has one
-                self._on_ended(self._add(partition, request), outcome)
+        for _, partition, request, is_local, outcome in reversed(self._uncommitted):
+            if job_key(leased_call(request, is_local)) not in self._errands:  # a later attempt's
+                self._on_ended(self._add(partition, request, is_local), outcome)
         self._uncommitted.clear()
 
     def on_recalled(self, calls: Iterable[LeasedCall]) -> None:
@@ -125,12 +125,13 @@ class Away:
 
     # Errands.
 
-    def _add(self, partition: int, request: Request) -> Errand:
-        key, timers = job_key(request), self._world.handler_timers
+    def _add(self, partition: int, request: Request, is_local: bool) -> Errand:
+        call = leased_call(request, is_local)
+        key, timers = job_key(call), self._world.handler_timers
         if earlier := self._errands.get(key):
             self.end(key, earlier.call.turn)
         is_secret = bool(request.secrets and request.secrets.output)
-        errand = Errand(partition, LeasedCall.of(request), is_secret, self._on_ended)
+        errand = Errand(partition, call, is_secret, self._on_ended)
         self._errands[key] = errand
         if timers.when((None, "renew", None)) is None:
             timers.set((None, "renew", None), self._world.now, self._renew)

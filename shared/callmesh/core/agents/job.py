@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from callmesh.definitions import AgentDefinition
-from callmesh.protocol.messages import Addressed, LeasedCall, Outcome
+from callmesh.protocol.messages import Addressed, Failure, LeasedCall, Outcome, Request
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import JobRow, row_key
 
@@ -14,6 +14,9 @@ MAX_OPEN_BYTES = 64_000_000
 
 
 class JobOwner(Protocol):
+    def resume(self, job: "Job") -> None:
+        """Goes on with it as its row has it."""
+
     def save(self, job: "Job") -> None: ...
 
     def on_outcome(self, job: "Job", outcome: Outcome) -> None:
@@ -32,12 +35,17 @@ class Job:
     key: str
     row: JobRow
     size: int
+    is_local: bool = False  # see `local.py`
     agent: "AgentQueue | None" = None
     running: "Running | None" = None
     # It is in no queue. An errand of this worker, or a lease that can lapse, must then wake it.
     is_leased: bool = False
     queued_at: float = 0.0
     ready_since: float | None = None  # if later than its acceptance
+
+    @property
+    def as_leased(self) -> LeasedCall:
+        return leased_call(self.row.request, self.is_local)
 
 
 class Awaiting(Protocol):
@@ -91,5 +99,30 @@ class AgentQueue:
         return self.open_jobs >= MAX_OPEN_JOBS or self.open_bytes >= MAX_OPEN_BYTES
 
 
+def lost() -> Outcome:
+    """Of a job that may have begun to spend. To run it again would spend one reservation twice."""
+    message = "its worker was lost while it ran"
+    return Outcome(failure=Failure(kind="lost", message=message, retryable=True))
+
+
+def leased_call(request: Request, is_local: bool) -> LeasedCall:
+    return LeasedCall(
+        capability=request.capability,
+        call_id=request.call_id,
+        turn=request.turn,
+        digest=request.digest,
+        local=is_local or None,
+    )
+
+
 def job_key(call: Addressed | LeasedCall) -> str:
-    return row_key("job", call.capability, call.call_id)
+    """With any digest, as a run that was rolled back may use the id for another input."""
+    if getattr(call, "local", None):
+        return local_key(call)
+    key, digest = row_key("job", call.capability, call.call_id), getattr(call, "digest", None)
+    return key if digest is None else f"{key}/{digest}"
+
+
+def local_key(call: Addressed | LeasedCall) -> str:
+    """No row has it."""
+    return f"local/{call.call_id}/{getattr(call, 'digest', None)}"

@@ -3,10 +3,11 @@
 from functools import partial
 
 from callmesh.core.agents.away import Away
-from callmesh.core.agents.job import Job, job_key
+from callmesh.core.agents.job import Job, job_key, lost
 from callmesh.core.agents.leasing import Leasing
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
+from callmesh.core.calling.routes import misrouted
 from callmesh.core.serving import blame
 from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions, denial_of
@@ -46,19 +47,21 @@ class Jobs:
         self._requests = requests
         self._scheduler = scheduler
         self._lines = lines
-        self._open: dict[str, Job] = {}
+        self.open: dict[str, Job] = {}
         self.leasing = Leasing(state, scheduler, away, self)
 
     def find(self, message: Addressed | LeasedCall) -> JobRow | None:
-        key = job_key(message)
-        return self._open[key].row if key in self._open else self._state.get(key, JobRow)
+        return self._find(job_key(message))
+
+    def _find(self, key: str) -> JobRow | None:
+        return self.open[key].row if key in self.open else self._state.get(key, JobRow)
 
     def accept(self, arrival: Arrival) -> None:
         request, key = arrival.request, job_key(arrival.request)
-        known = self.find(request)
+        known = self._find(key)
         if known is not None and not self._requests.repeat(key, known, arrival):
-            if key in self._open:
-                self.leasing.on_turn_changed(self._open[key])
+            if key in self.open:
+                self.leasing.on_turn_changed(self.open[key])
             return
         row = JobRow(
             request=request,
@@ -74,20 +77,24 @@ class Jobs:
         elif arrival.age == "unread" and self._state.suspects_input:
             self._scheduler.guard()  # so that if it does kill, the next owner finds its row
         self._requests.announce(request, eager=True)
-        job = self._track(key, row, self._state.put(key, row))
+        job = self._track(key, row, self._requests.save_accepted(key, row, is_new=known is None))
         if cancel := self._requests.early.take_cancel(request):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
         else:
             self._enter(job)
 
     def restore(self, key: str, row: JobRow, size: int) -> None:
+        self.weigh_restored(key, row)
+        job = self._track(key, row, size)
+        self._world.pace((self._state.partition, "job retry", key), partial(self.resume, job))
+
+    def weigh_restored(self, key: str, row: JobRow) -> None:
+        """Whether the last owner may have died of it, or may still be running it."""
         if blame.pardon(row, self._world):
             row.trial = None
         if self._state.after_crash:
             blame.assume_first_start(row, self._state)
         self.leasing.on_restored(key, row)
-        job = self._track(key, row, size)
-        self._world.pace((self._state.partition, "job retry", key), partial(self.resume, job))
 
     def _suspect(self, key: str, row: JobRow) -> None:
         """For a job that the last owner may have begun, though no commit says so."""
@@ -100,9 +107,8 @@ class Jobs:
         key, row = job.key, job.row
         if self.leasing.intercept(job):
             return
-        if row.spending:  # to run it again would spend one reservation twice
-            message = "its worker was lost while it ran"
-            self.finish(job, Outcome(failure=Failure(kind="lost", message=message, retryable=True)))
+        if row.spending:
+            self.finish(job, lost())
         elif row.tries and row.tries.retry_at:
             self._state.set_timer("job retry", key, row.tries.retry_at, partial(self._offer, job))
         else:
@@ -126,7 +132,7 @@ class Jobs:
         return True
 
     def _enter_approved(self, job: Job) -> None:
-        if self._open.get(job.key) is job:
+        if self.open.get(job.key) is job:
             job.ready_since = self._world.now
             self._enter(job)
 
@@ -148,7 +154,7 @@ class Jobs:
             self.expire(job)
 
     def on_history_read(self) -> None:
-        for job in list(self._open.values()):
+        for job in [job for job in self.open.values() if not job.is_local]:
             settle = partial(self._take_stored_outcome, job)
             self._world.pace((self._state.partition, "stored outcome", job.key), settle)
 
@@ -156,7 +162,7 @@ class Jobs:
         """A run's first try is accepted before the history is read, so it may be a repeat."""
         table = self._state.table
         stored = None if table.is_reading("history") else table.history.get(job.key)
-        if stored is None or self._open.get(job.key) is not job:
+        if stored is None or self.open.get(job.key) is not job:
             return False
         row, ended = job.row, decode_as(job.key, stored, JobRow)
         if ended.outcome is None or (
@@ -170,7 +176,7 @@ class Jobs:
         return True
 
     def count_into(self, census: Census) -> None:
-        for job in self._open.values():
+        for job in self.open.values():
             if job.row.request.parent is None:
                 census.outside_calls[status_of(job.row, [], None, True)[0]] += 1
             if job.agent is not None:  # or it waits for a person
@@ -180,15 +186,15 @@ class Jobs:
 
     def release(self) -> bool:
         """Whether every job that may be running says so in its row."""
-        are_marked = [self.leasing.release(job) for job in list(self._open.values())]
+        are_marked = [self.leasing.release(job) for job in list(self.open.values())]
         return all(are_marked) and not self.leasing.may_lack_word
 
     def drop(self) -> None:
-        for job in self._open.values():
+        for job in self.open.values():
             self.leasing.detach(job)
             self._scheduler.remove(job, save=False)
         self.leasing.drop()
-        self._open.clear()
+        self.open.clear()
 
     # What the scheduler calls.
 
@@ -224,7 +230,7 @@ class Jobs:
         self._world.after_commit(partial(self._retry, job, tries.retry_at))
 
     def _retry(self, job: Job, when: float) -> None:
-        if self._open.get(job.key) is job:
+        if self.open.get(job.key) is job:
             self._state.set_timer("job retry", job.key, when, partial(self._offer, job))
 
     def expire(self, job: Job) -> None:
@@ -237,7 +243,7 @@ class Jobs:
     # Bookkeeping.
 
     def _track(self, key: str, row: JobRow, size: int) -> Job:
-        job = self._open[key] = Job(self, self._state.partition, key, row, size)
+        job = self.open[key] = Job(self, self._state.partition, key, row, size)
         self._scheduler.add(job)
         if row.request.parent is None:  # a run keeps time for its own calls
             deadline = row.request.deadline
@@ -245,12 +251,12 @@ class Jobs:
         return job
 
     def in_memory(self, key: str) -> Job | None:
-        return self._open.get(key)
+        return self.open.get(key)
 
     def load(self, key: str) -> Job | None:
         """An open job, brought into memory if it is dormant."""
-        if key in self._open:
-            return self._open[key]
+        if key in self.open:
+            return self.open[key]
         row = self._state.get(key, JobRow)
         if row is None or row.dormant is None:
             return None
@@ -264,10 +270,9 @@ class Jobs:
         self.save(job)
 
     def _forget(self, job: Job) -> None:
-        del self._open[job.key]
+        del self.open[job.key]
         self._scheduler.remove(job)
-        self._state.clear_timer("job retry", job.key)
-        self._state.clear_timer("job deadline", job.key)
+        self._state.clear_timers(("job retry", "job deadline"), job.key)
 
     def _enter(self, job: Job) -> None:
         self._scheduler.remove(job)  # or a big job would find its agent full of itself
@@ -282,7 +287,14 @@ class Jobs:
             return
         service, name = self._world.service, job.row.request.capability
         agent = service._agents.get(name)
-        if agent and self._questions.awaits_approval(job.row.request, agent.approval):
+        if job.row.request.is_early and not (agent and agent.read_only):
+            self._close(job, Outcome(failure=misrouted(may_have_happened=False)))
+            return
+        if (
+            agent
+            and agent.approval
+            and self._questions.awaits_approval(job.row.request, agent.approval)
+        ):
             self._scheduler.remove(job)
             self._requests.report_idle(job.key, job.row, True)
             if self._world.table.has_history:
@@ -317,8 +329,8 @@ class Jobs:
         window = self._world.layout.duplicate_window
         if row.request.parent is not None:
             window = min(window, CHILD_WINDOW_SECONDS)
-        row.request = row.request.model_copy(update={"input": None})
+        row.request = row.request.without_input()
         row.tries, row.spending = None, False
         blame.clear(row)
         row.expires_at = self._world.now + window
-        self.save(job)
+        self._requests.save_ended(job.key, row)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from callmesh.core.agents.away import RENEWAL_SECONDS
+from callmesh.core.agents.job import job_key
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.limits import MAX_CALLS_PER_LEASE
 from callmesh.protocol.messages import LeasedCall, Tick, Turn
@@ -42,6 +43,9 @@ class Leases:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._leases)
+
+    def __bool__(self) -> bool:
+        return bool(self._leases)
 
     def covers(self, key: str, turn: Turn) -> bool:
         return key in self._leases and self._leases[key].turn == turn
@@ -76,7 +80,7 @@ class Leases:
         batch = self._world.batch
         if batch not in self._recalls:
             self._world.after_commit(partial(self._send_recalls, batch))
-        self._recalls.setdefault(batch, {})[call.capability, call.call_id, call.turn] = call
+        self._recalls.setdefault(batch, {})[job_key(call), call.turn] = call
 
     def drop(self) -> None:
         self._recalls.clear()

@@ -20,7 +20,7 @@ from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Tick
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
-from callmesh.protocol.rows import JobRow
+from callmesh.protocol.rows import ForwardRow, JobRow, row_key
 from callmesh.protocol.values import check_value
 
 _TICKS_FOR_WORD = 2
@@ -31,9 +31,6 @@ class PartitionJobs(Protocol):
     def find(self, message: LeasedCall) -> JobRow | None: ...
     def in_memory(self, key: str) -> Job | None: ...
     def load(self, key: str) -> Job | None: ...
-    def resume(self, job: Job) -> None: ...
-    def finish(self, job: Job, outcome: Outcome) -> None: ...
-    def save(self, job: Job) -> None: ...
 
 
 class Leasing:
@@ -81,9 +78,11 @@ class Leasing:
 
     def intercept(self, job: Job) -> bool:
         """Takes a job that may be running already, and ends it if its outcome is here."""
-        turn = job.row.request.turn
-        errand = self._away.find(job.key, turn)
-        job.is_leased = errand is not None or self._leases.covers(job.key, turn)
+        errand, job.is_leased = None, False
+        if self._away or self._leases:
+            turn = job.row.request.turn
+            errand = self._away.find(job.key, turn)
+            job.is_leased = errand is not None or self._leases.covers(job.key, turn)
         if not job.is_leased:
             job.row.leased = None
             self._scheduler.add(job)
@@ -105,21 +104,21 @@ class Leasing:
             self._unschedule(job)
             blame.take_back(row, self._world.life)
             row.spending = False
-            self._jobs.save(job)
+            job.owner.save(job)
             self._scheduler.enqueue(job)
             return True
         self.detach(job)
         if not self._world.has_leases:  # so nobody would ever say that this start was harmless
             self._scheduler.suspects.end_trial(job)
             if running and blame.take_back(row, self._world.life):
-                self._jobs.save(job)
+                job.owner.save(job)
             return True
         self._scheduler.suspects.adjourn(job)
         if job.is_leased and not row.leased:
             if self._world.is_batch_full or (job.agent and job in job.agent.unclaimed):
                 return False
             row.leased = True
-            self._jobs.save(job)
+            job.owner.save(job)
         return True
 
     def detach(self, job: Job) -> None:
@@ -149,26 +148,28 @@ class Leasing:
         return job is not None
 
     def is_over(self, call: LeasedCall) -> bool:
-        """Not for a call with no row: its request may be unread, or deferred."""
+        """Not for a request with no row, as it may be unread, or deferred."""
         if (row := self._jobs.find(call)) is None:
-            return False
+            return bool(call.local) and self._moved_to(call) is None
         return row.request.turn >= call.turn if row.outcome else row.request.turn > call.turn
 
     def on_attempt_over(self, job: Job) -> None:
         request = job.row.request
         job.is_leased, job.row.leased = False, None
+        if not (self._away or self._leases):
+            return
         self._away.end(job.key, request.turn)
         if self._leases.end(job.key, request.turn):
-            self._leases.recall(LeasedCall.of(request))
+            self._leases.recall(job.as_leased)
 
     def on_turn_changed(self, job: Job) -> None:
         """A later try has joined the job, so whoever runs the earlier one will be recalled."""
         if job.is_leased:
-            self._jobs.resume(job)
+            job.owner.resume(job)
 
     def _apply(self, job: Job, outcome: Outcome) -> None:
         self._away.note_applied(job, outcome)
-        self._jobs.finish(job, outcome)
+        job.owner.finish(job, outcome)
 
     # Messages.
 
@@ -197,8 +198,7 @@ class Leasing:
 
     def _on_handback(self, message: Handback, record: Record) -> None:
         call, outcome, key = message.call, message.outcome, job_key(message.call)
-        home = partition_of(call.call_id, self._world.layout.partitions)
-        if home != self._state.partition and self._jobs.find(call) is None:  # after a resize
+        if (home := self._moved_to(call)) is not None and self._jobs.find(call) is None:
             self._world.effects.records.append(record._replace(partition=home))
         elif outcome is not None:
             check_value(outcome.output, f"the output of {call.capability}")
@@ -208,13 +208,21 @@ class Leasing:
             self._leases.end(key, call.turn)
             if job.is_leased and blame.take_back(job.row, message.life):
                 call_off_trial(job.row)
-                self._jobs.save(job)
+                job.owner.save(job)
             self._on_lapsed(key)
+
+    def _moved_to(self, call: LeasedCall) -> int | None:
+        """The partition that a resize has given its job to."""
+        if call.local:
+            forward = self._state.get(row_key("forward", call.call_id), ForwardRow)
+            return forward.partition if forward else None
+        home = partition_of(call.call_id, self._world.layout.partitions)
+        return None if home == self._state.partition else home
 
     def _on_lapsed(self, key: str) -> None:
         job = self._jobs.in_memory(key)
         if job and job.is_leased:
-            self._jobs.resume(job)
+            job.owner.resume(job)
 
     def _unschedule(self, job: Job) -> None:
         """Takes it out of its queue, or stops its handler."""

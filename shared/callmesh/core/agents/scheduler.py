@@ -15,7 +15,6 @@ from callmesh.core.agents.suspects import QUIET_SECONDS, Suspects
 from callmesh.core.serving import blame
 from callmesh.core.state.effects import Begin
 from callmesh.core.state.observations import Queued
-from callmesh.core.state.traces import span_of_work
 from callmesh.core.state.world import World
 from callmesh.protocol.messages import Failure, Outcome
 
@@ -43,6 +42,14 @@ class Scheduler:
         return agent.is_at_bound or (
             agent.has_long_queue(self._world.layout.agent_queue) and not is_excused
         )
+
+    def has_free_slot(self, capability: str) -> bool:
+        """Whether one more job would begin at once."""
+        agent = self._agents[capability]
+        definition = agent.definition
+        if definition.starts_per_second:
+            return not agent.open_jobs and (agent.next_start or 0.0) <= self._world.now
+        return agent.open_jobs < definition.concurrency * (definition.batch_size or 1)
 
     @property
     def capabilities(self) -> Iterable[str]:
@@ -79,7 +86,8 @@ class Scheduler:
 
     def remove(self, job: Job, *, save: bool = True) -> None:
         """Without `save`, its partition is being dropped, and its row must not be written."""
-        self.suspects.remove(job)
+        if job.row.trial or job.row.starts:
+            self.suspects.remove(job)
         self.suspects.end_trial(job, save=save)
         self._assign(job, None)
         running, job.running = job.running, None
@@ -99,7 +107,7 @@ class Scheduler:
         if suspect and not self._try_suspect(suspect, share):
             return
         if not self.suspects.is_quiet:
-            for agent in list(self._agents.values()):
+            for agent in [each for each in self._agents.values() if each.waiting]:
                 self._fill_slots(agent, share)
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
@@ -249,10 +257,11 @@ class Scheduler:
             return
         now = running.begun_at = self._world.now
         running.places = [*jobs]
-        requests, spans = [job.row.request for job in jobs], [span_of_work(job.row) for job in jobs]
-        begin = Begin(running.id, running.agent.definition, requests, spans)
+        begin = Begin(running.id, running.agent.definition, [], [])
         self._world.effects.begin.append(begin)
         for job in jobs:
+            begin.requests.append(job.row.request)
+            begin.rows.append(job.row)
             self._world.observe(Queued(job.row.request.capability, now - job.queued_at))
             self.suspects.on_begun(job)
         if seconds := running.agent.definition.attempt_timeout:

@@ -12,14 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from pydantic_core import to_json
-
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.commands import Block, RunId, run_of
 from callmesh.protocol.base import Usage, add_usage
 from callmesh.protocol.budget import Budget
-from callmesh.protocol.messages import Failure, Reply
+from callmesh.protocol.messages import Failure, Outcome
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import AccountRow, CallRow, RunRow, Scope, row_key
 
@@ -110,7 +108,7 @@ class Budgets:
         self._hold(call, 1)
         return budget
 
-    def settle(self, call: CallRow, reply: Reply | None) -> None:
+    def settle(self, call: CallRow, reply: Outcome | None) -> None:
         """The attempt that was out is over. Without a reply, it costs its whole reservation."""
         budget = call.request.budget
         if budget is None:
@@ -155,7 +153,7 @@ class Budgets:
             return None
         if server.reserve is None:
             return {}
-        wanted = server.reserve._for(len(to_json(call.request.input)))
+        wanted = server.reserve._for(len(call.request.input_json.text))
         grant = {
             name: min(wanted[name], self._left(call, name)) for name in wanted if name in names
         }
@@ -268,7 +266,7 @@ class Budgets:
                 self._state.put(row_key("account", workflow, run_id, scope.number), row)
 
 
-def _cost(budget: Budget, reply: Reply | None) -> Usage:
+def _cost(budget: Budget, reply: Outcome | None) -> Usage:
     if reply is None:
         return budget.amounts
     if reply.charged is not None:

@@ -4,25 +4,35 @@ A call ends once. Its row is written in the transaction that sends its request, 
 one that gives its run the outcome, so a late or repeated reply finds no call. A failure counts only
 if it answers the attempt that is out: an older one would use up a retry that is still running.
 
+A request to a read-only agent is sent early, before that transaction. If the step is then rolled
+back, the run may use the same id for another input. So an early request carries a digest, and a
+reply counts only if it has the call's own.
+
 All of this is below the journal. A run sees only how each call ends, so these policies can change
 under open runs.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.calling.budgets import Budgets, ends_at, scopes_for, share_in, used_up
 from callmesh.core.calling.fallbacks import Fallbacks
-from callmesh.core.calling.open_calls import OpenCalls
+from callmesh.core.calling.open_calls import OpenCalls, call_key
 from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
-from callmesh.core.calling.routes import delay_of, report_unserved, request_record
+from callmesh.core.calling.routes import (
+    MISROUTED,
+    LocalAgents,
+    delay_of,
+    report_unserved,
+    request_record,
+)
 from callmesh.core.outside import control_record
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Ended
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.timers import TimerId
-from callmesh.core.state.traces import span_of_call, span_of_work
 from callmesh.core.workflow.commands import RunId, StartCall, run_of
 from callmesh.protocol.base import add_usage
 from callmesh.protocol.budget import Budget
@@ -41,6 +51,7 @@ from callmesh.protocol.messages import (
     Request,
     Steering,
 )
+from callmesh.protocol.names import digest
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import (
     CallEnded,
@@ -49,15 +60,16 @@ from callmesh.protocol.rows import (
     Route,
     RunRow,
     Tries,
-    row_key,
 )
 from callmesh.protocol.status import held_letters
-from callmesh.protocol.values import preview
+from callmesh.protocol.values import Json
 from callmesh.workflow_context import DefaultTimeout
 
 # A workflow whose budget has run out of time gets this long to return its best work.
 _LAST_WORD_SECONDS = 10.0
 _CLOCKS = "call deadline", "budget deadline"
+_TIMERS = *_CLOCKS, "retry", "delay", "reroute"
+_SUCCESS = Outcome()
 # Someone chose these, so nobody needs to look into them.
 _NO_LETTER = ("cancelled", "budget", "denied")
 
@@ -69,6 +81,7 @@ class Calls:
         self,
         state: PartitionState,
         breakers: Breakers,
+        local: LocalAgents,
         on_entry: Callable[[RunId, CallEnded | Delayed], None],
         on_wait_changed: Callable[[RunId], None],
         is_paused: Callable[[RunId], bool],
@@ -78,6 +91,7 @@ class Calls:
         self._state = state
         self._world = state.world
         self._breakers = breakers
+        self._local = local
         self._on_entry = on_entry
         self._on_wait_changed = on_wait_changed
         self._is_paused = is_paused
@@ -88,50 +102,67 @@ class Calls:
         """Sends a copy to each workflow that the run is waiting for."""
         for call in self.open.of(run):
             if call.state == "sent" and call.route and call.route.workflow:
-                to = {"capability": call.request.capability, "call_id": call.request.call_id}
-                self._steer(call.route, message.model_copy(update=to | {"relayed": False}))
+                name, call_id = call.request.capability, call.request.call_id
+                copy = replace(message, capability=name, call_id=call_id, relayed=False)
+                self._steer(call.route, copy)
 
-    def start(self, run: RunRow, command: StartCall) -> None:
+    def start(self, run: RunRow, traceparent: str, command: StartCall, *, may_hurry: bool) -> None:
+        """With `may_hurry`, a read-only callee need not wait for the commit."""
+        world, name, timeout = self._world, command.choices[0], command.timeout
         request = Request(
-            capability=command.choices[0],
+            capability=name,
             call_id=command.call_id,
-            input=command.input,
             revision=run.revision,
             root=run.request.root_id,
             parent=run.request.call_id,
             depth=run.request.depth + 1,
-            deadline=None if command.timeout is None else self._world.now + command.timeout,
+            deadline=None if timeout is None else world.now + timeout,
             spent=command.spent or None,
-            secrets=self._world.secret_fields_of(command.choices[0], command.secrets),
+            secrets=world.secret_fields_of(name, command.secrets),
         )
+        request.input_json = command.input
         call = CallRow(
             workflow=run.request.capability,
             request=request,
-            traceparent=span_of_work(run).traceparent,
-            started_at=self._world.now,
+            traceparent=traceparent,
+            started_at=world.now,
             retry=command.retry,
-            timeout=command.timeout,
-            patient=isinstance(command.timeout, DefaultTimeout),
+            timeout=None if timeout is None else float(timeout),
+            patient=isinstance(timeout, DefaultTimeout),
             watched=command.watched,
             choices=command.choices,
             tries=Tries(may_have_happened=command.again),
-            scopes=scopes_for(run, command.blocks),
-            share=share_in(command.blocks),
         )
-        shown = preview(request.shown_input) if command.previewed else None
-        self._world.event("called", request, input=shown)
+        if command.blocks or run.request.budget:
+            call.scopes, call.share = scopes_for(run, command.blocks), share_in(command.blocks)
+        server = None if call.scopes or command.paced else self._fallbacks.ready_server(call)
+        if server and server.read_only and may_hurry and not command.again:
+            request.digest = self._digest_of(request)
+        world.event("called", request, input=request.input_preview() if command.previewed else None)
         self._track(call)
-        if command.paced:
+        if server:
+            self._go_out(call, server)
+            self.open.save_new(call)
+            self._watch(call)
+        elif command.paced:
             self._save(call, "look for a server")
             self._retry_at(call, AT_ONCE)
         else:
             self._dispatch(call)
+
+    def _digest_of(self, request: Request) -> str | None:
+        """With the life, so that an answer from before a rollback is not taken for a fresh one."""
+        if not self._world.table.has_history:
+            return None  # a worker of 0.1.0 may take the call over, and would not compare it
+        return digest(self._world.life, request.capability, request.input_json.text)
 
     def restore(self, call: CallRow, size: int) -> None:
         self._track(call)
         self.open.note_size(call, size)
         self.budgets.restore_reservation(call)
         self._watch(call)
+        if call.local:
+            self._local.restore(call, call.local)
         if call.state == "unrouted":
             self._told_unserved[call.request.call_id] = call.request.capability
         if call.state == "sent":  # its service may have fallen silent before the partition came
@@ -174,20 +205,37 @@ class Calls:
 
     def on_reply(self, reply: Reply) -> None:
         call = self.open.get(reply.call_id)
-        if call is None:
+        if call is None or not _is_about(reply, call.request):
             self._world.count("late_replies", reply.capability)
+        elif reply.turn == call.request.turn and call.state == "sent" and not call.local:
+            self.on_outcome(call, reply)
         elif reply.failure is None:
             # Work that got done is good, whichever attempt did it.
-            self._breakers[reply.capability].note_outcome(None)
-            if reply.turn != call.request.turn:
-                self._cancel_attempt(call, "an earlier attempt succeeded")
-            self.budgets.settle(call, reply)
-            call.tries.usage = add_usage(call.tries.usage, reply.usage)
-            self._end(call, reply.output, None)
-        elif call.state == "sent" and reply.turn == call.request.turn:
-            self._on_failure(call, reply, reply.failure)
+            self._cancel_attempt(call, "an earlier attempt succeeded")
+            self._succeed(call, reply, reply.capability)
         else:
             self._world.count("late_replies", reply.capability)
+
+    def on_outcome(self, call: CallRow, outcome: Outcome) -> None:
+        """Of the attempt that is out."""
+        failure = outcome.failure
+        if failure is None:
+            self._succeed(call, outcome, call.request.capability)
+        elif failure.kind == MISROUTED and (call.request.is_early or type(outcome) is Outcome):
+            self.budgets.settle(call, outcome)
+            call.tries.may_have_happened |= failure.may_have_happened
+            call.request = next_turn(call.request, failure)
+            self._dispatch(call)
+        else:
+            self._on_failure(call, outcome, failure)
+
+    def _succeed(self, call: CallRow, outcome: Outcome, callee: str) -> None:
+        self._breakers[callee].note_outcome(None)
+        if call.scopes:
+            self.budgets.settle(call, outcome)
+        if outcome.usage:
+            call.tries.usage = add_usage(call.tries.usage, outcome.usage)
+        self._end(call, outcome.output_json, None)
 
     def on_idle(self, message: Idle) -> None:
         call = self.open.get(message.call_id)
@@ -288,18 +336,28 @@ class Calls:
             return
         if call.scopes and not self._fund(call, server):
             return
+        self._go_out(call, server)
+        self._save(call)
+
+    def _go_out(self, call: CallRow, server: Registration) -> None:
+        request, effects = call.request, self._world.effects
         self._breakers[request.capability].note_request()
-        call.route = Route(
+        call.state = CALL.after(call.state, "go out")
+        route = call.route = Route(
             service=server.service,
             lane=server.lane_for_runs,
             partition=server.partition_for(request.call_id),
             workflow=server.kind == "workflow",
         )
-        if call.route.workflow and self._is_paused(run_of(call)):  # first, so that it takes no step
+        is_own = server.service == self._world.service.name and not route.workflow
+        if is_own and (agent := self._local.agent_for(request, route.partition)):
+            self._local.start(call, early=agent.read_only and request.is_early)
+            return
+        if route.workflow and self._is_paused(run_of(call)):  # first, so that it takes no step
             pause = PauseRun(capability=request.capability, call_id=request.call_id, paused=True)
-            self._steer(call.route, pause)
-        self._world.effects.records.append(request_record(self._state, call))
-        self._save(call, "go out")
+            self._steer(route, pause)
+        record = request_record(self._state, call)
+        (effects.eager if request.is_early else effects.records).append(record)
 
     def _fund(self, call: CallRow, server: Registration) -> bool:
         grant = self.budgets.reserve(call, server)
@@ -321,12 +379,16 @@ class Calls:
         call.tries.may_have_happened = True
         self._set_idle(call, False)
         self.budgets.settle(call, None)
+        if call.local:
+            self._local.cancel(call, reason)
+            return
         request = call.request
         cancel = Cancel(
             capability=request.capability,
             call_id=request.call_id,
             reason=reason,
             up_to=request.turn,
+            digest=request.digest,
         )
         self._steer(call.route, cancel)
 
@@ -335,13 +397,13 @@ class Calls:
         self._world.effects.records.append(record)
 
     def _switch_to(self, call: CallRow, capability: str) -> None:
-        call.request = call.request.model_copy(update={"capability": capability})
+        call.request = replace(call.request, capability=capability)
         call.tries.used, call.route = 0, None
         call.state = CALL.after(call.state, "look for a server")
 
     # Failing.
 
-    def _on_failure(self, call: CallRow, reply: Reply, failure: Failure) -> None:
+    def _on_failure(self, call: CallRow, reply: Outcome, failure: Failure) -> None:
         breaker = self._breakers[call.request.capability]
         breaker.note_outcome(failure)
         self._set_idle(call, False)
@@ -437,7 +499,7 @@ class Calls:
     def _restart_clock(self, call: CallRow) -> None:
         seconds = None if call.idle else call.timeout
         deadline = None if seconds is None else self._world.now + seconds
-        call.request = call.request.model_copy(update={"deadline": deadline})
+        call.request = replace(call.request, deadline=deadline)
 
     def _watch(self, call: CallRow) -> None:
         if call.watched:
@@ -453,14 +515,16 @@ class Calls:
 
     # Bookkeeping.
 
-    def _end(self, call: CallRow, output: object, failure: Failure | None) -> None:
+    def _end(self, call: CallRow, output: Json | None, failure: Failure | None) -> None:
         self._close(call, failure)
         usage = call.tries.usage
         request = call.request  # its service may have registered since the call began
         request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
-        shown = None if failure else preview(request.shown_output(output))
-        self._world.event("ended", call.request, output=shown, failure=failure, usage=usage or None)
-        ended = CallEnded(call_id=call.request.call_id, output=output, failure=failure, usage=usage)
+        shown = output and request.output_preview(output)
+        self._world.event("ended", request, output=shown, failure=failure, usage=usage or None)
+        ended = CallEnded(call_id=request.call_id, failure=failure, usage=usage)
+        if output:
+            ended.output_json = output
         self._on_entry(run_of(call), ended)
 
     def _track(self, call: CallRow) -> None:
@@ -469,13 +533,12 @@ class Calls:
         if call.state != "held":
             on_deadline = partial(self._on_deadline, call)
             self._state.set_timer("call deadline", call_id, call.request.deadline, on_deadline)
-            if (until := ends_at(call)) is not None:
+            if call.scopes and (until := ends_at(call)) is not None:
                 on_deadline = partial(self._on_budget_deadline, call, until)
                 self._state.set_timer("budget deadline", call_id, until, on_deadline)
 
     def _stop_clocks(self, call: CallRow) -> None:
-        for kind in _CLOCKS:
-            self._state.clear_timer(kind, call.request.call_id)
+        self._state.clear_timers(_CLOCKS, call.request.call_id)
 
     def _retry_at(self, call: CallRow, when: float) -> None:
         self._state.set_timer("retry", call.request.call_id, when, partial(self._dispatch, call))
@@ -494,10 +557,10 @@ class Calls:
     def _close(self, call: CallRow, failure: Failure | None) -> None:
         route = call.route
         topic = self._world.topics.of(route.service, route.lane) if route else None
-        times, outcome = (call.started_at, self._world.now), Outcome(failure=failure)
-        self._world.observe(Ended("call", call.request, span_of_call(call), *times, outcome, topic))
+        outcome = Outcome(failure=failure) if failure else _SUCCESS
+        self._world.observe(Ended("call", call, call.started_at, self._world.now, outcome, topic))
         self._forget(call)
-        self._state.delete(row_key("call", call.request.call_id))
+        self._state.table.delete(call_key(call.request.call_id))
         for partition in call.moved_from or ():
             closed = CallClosed(capability=call.request.capability, call_id=call.request.call_id)
             own = Route(service=self._world.service.name, lane="control", partition=partition)
@@ -505,9 +568,13 @@ class Calls:
 
     def _forget(self, call: CallRow) -> None:
         call_id = call.request.call_id
-        self._stop_waiting(call)
-        self._stop_clocks(call)
-        self._state.clear_timer("delay", call_id)
-        self._state.clear_timer("reroute", call_id)
+        if call.state != "sent":
+            self._stop_waiting(call)
+        self._state.clear_timers(_TIMERS, call_id)
         self._told_unserved.pop(call_id, None)
         self.open.forget(call)
+
+
+def _is_about(reply: Reply, request: Request) -> bool:
+    """A later try is committed, and may be answered by a fallback that knows of no digests."""
+    return reply.digest == request.digest or (reply.digest is None and not reply.is_first_try)

@@ -1,14 +1,13 @@
 """The calls that are open on one partition: in memory, and as rows."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.young_rows import ENVELOPE_BYTES
 from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.protocol.rows import (
     CallRow,
-    row_key,
 )
 
 
@@ -19,7 +18,7 @@ class OpenCalls:
         self._open: dict[str, CallRow] = {}
         self._of_run: dict[RunId, dict[str, CallRow]] = {}
         self._sizes: dict[str, int] = {}
-        self._bytes_of_run: Counter[RunId] = Counter()
+        self._bytes_of_run: dict[RunId, int] = {}
 
     def __iter__(self) -> Iterator[CallRow]:
         return iter(self._open.values())
@@ -31,7 +30,10 @@ class OpenCalls:
         return self._of_run.get(run, {}).values()
 
     def any_out(self, run: RunId) -> bool:
-        return any(call.state != "held" and not call.idle for call in self.of(run))
+        for call in self.of(run):  # noqa: SIM110
+            if call.state != "held" and not call.idle:
+                return True
+        return False
 
     def any_held(self, run: RunId) -> bool:
         return any(call.state in ("held", "unavailable") for call in self.of(run))
@@ -48,18 +50,31 @@ class OpenCalls:
         self._open[call_id] = self._of_run.setdefault(run_of(call), {})[call_id] = call
 
     def bytes_of(self, run: RunId) -> int:
-        return self._bytes_of_run[run]
+        return self._bytes_of_run.get(run, 0)
 
     def save(self, call: CallRow) -> None:
-        self.note_size(call, self._state.put(row_key("call", call.request.call_id), call))
+        self.note_size(call, self._state.put(call_key(call.request.call_id), call))
+
+    def save_new(self, call: CallRow) -> None:
+        """For a call that goes out in the step that made it, and so most likely ends soon."""
+        size = ENVELOPE_BYTES + len(call.request.input_json.text)
+        self._state.table.add(call_key(call.request.call_id), call, size)
+        self.note_size(call, size)
 
     def note_size(self, call: CallRow, size: int) -> None:
-        self._bytes_of_run[run_of(call)] += size - self._sizes.get(call.request.call_id, 0)
-        self._sizes[call.request.call_id] = size
+        call_id, run = call.request.call_id, run_of(call)
+        self._bytes_of_run[run] = (
+            self._bytes_of_run.get(run, 0) + size - self._sizes.get(call_id, 0)
+        )
+        self._sizes[call_id] = size
 
     def forget(self, call: CallRow) -> None:
         call_id, run = call.request.call_id, run_of(call)
-        self._bytes_of_run[run] -= self._sizes.pop(call_id, 0)
+        self._bytes_of_run[run] = self.bytes_of(run) - self._sizes.pop(call_id, 0)
         del self._open[call_id], self._of_run[run][call_id]
         if not self._of_run[run]:
             del self._of_run[run], self._bytes_of_run[run]
+
+
+def call_key(call_id: str) -> str:
+    return f"call/{call_id}"  # a run's own ids need no quoting

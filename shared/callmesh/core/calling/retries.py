@@ -1,6 +1,7 @@
 """What follows a failed attempt."""
 
 import zlib
+from dataclasses import replace
 
 from callmesh.protocol.base import Usage, add_usage
 from callmesh.protocol.limits import MAX_REMEMBERED_FAILURES
@@ -11,6 +12,7 @@ from callmesh.protocol.rows import Tries
 # Keeps `Unavailable(retry_after=0)` from becoming a busy loop.
 _MIN_WAIT_SECONDS = 0.05
 _MAX_DOUBLINGS = 60
+_MAX_COUNT = 2**63 - 1
 
 
 def note_failure(
@@ -37,8 +39,9 @@ def backoff(retry: Retry, failures: int, call_id: str) -> float:
 
 def next_turn(request: Request, failure: Failure | None = None) -> Request:
     """The same request, as a later try than any so far."""
-    counter = "attempt" if failure is None or failure.retry_after is None else "waits"
-    return request.model_copy(update={counter: min(getattr(request, counter) + 1, 2**63 - 1)})
+    if failure is None or failure.retry_after is None:
+        return replace(request, attempt=min(request.attempt + 1, _MAX_COUNT))
+    return replace(request, waits=min(request.waits + 1, _MAX_COUNT))
 
 
 def final_failure(tries: Tries, failure: Failure) -> Failure:

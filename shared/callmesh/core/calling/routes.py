@@ -1,25 +1,50 @@
 """Where an open call's request goes, and what is in its way."""
 
+from typing import Protocol
+
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.observations import Notice
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.core.state.traces import span_of_call
+from callmesh.core.state.traces import traceparent_of_call
 from callmesh.core.state.world import World
-from callmesh.protocol.headers import ReplyAddress, trace_headers
-from callmesh.protocol.messages import Request
+from callmesh.definitions import AgentDefinition
+from callmesh.protocol.headers import CORRELATION_ID, REPLY_PARTITION, REPLY_TOPIC, TRACEPARENT
+from callmesh.protocol.messages import Failure, Request
 from callmesh.protocol.records import Record
-from callmesh.protocol.rows import CallRow, Delayed
+from callmesh.protocol.rows import CallRow, Delayed, LocalJob
+
+# The callee did not take the request as it was sent. It is sent again, which uses no attempt.
+MISROUTED = "misrouted"
+
+
+class LocalAgents(Protocol):
+    """Runs the calls that stay in the worker: see `agents/local.py`."""
+
+    def agent_for(self, request: Request, home: int) -> AgentDefinition | None: ...
+    def start(self, call: CallRow, *, early: bool) -> None: ...
+    def restore(self, call: CallRow, local: LocalJob) -> None: ...
+    def cancel(self, call: CallRow, reason: str) -> None: ...
+
+
+def misrouted(*, may_have_happened: bool) -> Failure:
+    return Failure(
+        kind=MISROUTED,
+        message="it must be sent again, through Kafka and after its caller's commit",
+        retryable=True,
+        retry_after=0,
+        may_have_happened=may_have_happened,
+    )
 
 
 def request_record(state: PartitionState, call: CallRow) -> Record:
     """Without a route it has no topic, and is good only for a dead letter."""
     topics, key = state.world.topics, call.request.call_id.encode()
-    address = ReplyAddress(
-        topic=topics.of(state.world.service.name, "replies"),
-        partition=state.partition,
-        correlation=key.hex(),
-    )
-    headers = [*address.request_headers(), *trace_headers(span_of_call(call).traceparent)]
+    headers = [
+        (REPLY_TOPIC, topics.of(state.world.service.name, "replies").encode()),
+        (CORRELATION_ID, key),
+        (REPLY_PARTITION, state.partition.to_bytes(4, "big")),
+        (TRACEPARENT, traceparent_of_call(call).encode()),
+    ]
     if call.route is None:
         return Record("", None, key, call.request.encode(), headers)
     topic = topics.of(call.route.service, call.route.lane)

@@ -20,7 +20,11 @@ def registrations(
     partitions: int,
     now: float,
     first_partitions: int | None = None,
+    *,
+    has_history: bool = True,
 ) -> list[Registration]:
+    """In format 1 no agent is offered as read-only, since a worker of 0.1.0 may get its calls."""
+
     def describe(capability: Capability[Any, Any], **details: Any) -> Registration:
         takes, gives = capability._schemas or (
             schema_of(capability._input.adapter, "validation"),
@@ -46,6 +50,7 @@ def registrations(
             beside_workflows=bool(service._workflows),
             reserve=agent.reserve,
             approval=agent.approval,
+            read_only=(agent.read_only and has_history) or None,
         )
         for agent in service._agents.values()
     ]

@@ -26,7 +26,7 @@ from callmesh.core.state.batch import AT_ONCE, BatchSize
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Census
-from callmesh.core.state.table import Table
+from callmesh.core.state.table import STORE_LAG_SECONDS, Table
 from callmesh.core.state.world import Layout, World
 from callmesh.core.workflow.guard import install_io_guard
 from callmesh.definitions import WorkflowDefinition
@@ -133,8 +133,7 @@ class Core:
     @property
     def has_backlog(self) -> bool:
         """Whether an earlier input has left steps to take, by `fire_timer`."""
-        due = self._world.timers.next_due()
-        return due is not None and due <= AT_ONCE
+        return self._world.timers.is_due(AT_ONCE)
 
     @property
     def open_breakers(self) -> list[str]:
@@ -308,8 +307,16 @@ class Core:
         """Call when cutting a transaction, and pass the number to `on_committed` after it."""
         self._backpressure.recount()
         self._size.reset()
+        world, chore = self._world, (None, "store", None)
+        if not world.table.touched:
+            world.chores.clear(chore)
+        elif world.chores.when(chore) is None:
+            world.chores.set(chore, world.now + STORE_LAG_SECONDS, self._bring_store_up_to_date)
         self._world.batch += 1
         return self._world.batch - 1
+
+    def _bring_store_up_to_date(self) -> None:
+        self._world.table.must_store = self._world.effects.commit_soon = True
 
     def on_committed(self, batch: int, now: float) -> None:
         self._at(now)
@@ -336,6 +343,7 @@ class Core:
         self.condition.look_for_suspects()
 
     def take_effects(self) -> Effects:
+        self._world.write_events()
         self._size.count(self._world.effects)
         effects, self._world.effects = self._world.effects, Effects()
         return effects

@@ -6,6 +6,7 @@ that message, behind any older ones for its run. A partition answers in the orde
 so one key's messages keep their order. With no answer, a message waits for the history.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from callmesh.core.outside import control_record
@@ -48,7 +49,7 @@ class Locator:
 
     def _answer(self, question: Locate) -> None:
         if (run := self._runs.find(question)) and run.outcome is None:
-            answer = question.model_copy(update={"home": run.request.home})
+            answer = replace(question, home=run.request.home)
             self._send(self._world.layout.entry_of(question.capability), answer)
 
     def _send_on(self, answer: Locate, home: int) -> None:

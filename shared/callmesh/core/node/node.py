@@ -29,7 +29,7 @@ from callmesh.protocol.messages import Outcome
 from callmesh.protocol.records import Place, Record, TopicChanged
 from callmesh.service import Service
 
-# No caller waits on job rows or events, so their commit is delayed to batch them.
+# Nobody waits on job rows, early calls' rows or events, so their commit is delayed to batch them.
 LAZY_COMMIT_SECONDS = 0.2
 # After a takeover, timers wait for the replies that came meanwhile, but not for ever.
 CATCH_UP_SECONDS = 5.0
@@ -44,6 +44,7 @@ class Transaction:
     number: int = 0
     size: int = 0  # in bytes, with the replies that go beside it
     records: list[Record] = field(default_factory=list)
+    events: list[Record] = field(default_factory=list)
     rows: Changes = field(default_factory=dict)
     offsets: dict[Place, int] = field(default_factory=dict)
     floors: dict[int, int] = field(default_factory=dict)  # by partition: see `state/sweep.py`
@@ -295,29 +296,30 @@ class Node:
         """The host carries out what happens at once. The rest has joined the next transaction."""
         effects = self.core.take_effects()
         self.send_in_transaction(effects.records)
+        self._next.events += effects.events
         self._next.outside_replies += effects.outside_replies
         self._next.observations += effects.observations
         self._is_awaited |= effects.commit_soon or bool(effects.outside_replies)
         return effects
 
     def send_in_transaction(self, records: Sequence[Record]) -> None:
-        self._next.records += records
-        events = self._layout.topics.events
-        self._is_awaited = self._is_awaited or any(record.topic != events for record in records)
+        if records:
+            self._next.records += records
+            self._is_awaited = True
 
     @property
     def commit_within(self) -> float | None:
         """In how many seconds to cut the next transaction. None while it would be empty."""
         if self._is_awaited or self.core.is_batch_full:
             return 0.0
-        has_content = self._next.records or self._next.offsets or self.table.changes
+        has_content = self._next.events or self._next.offsets or self.table.has_changes
         return LAZY_COMMIT_SECONDS if has_content else None
 
     def cut(self, now: float) -> Transaction:
         """Take the effects first. With no offsets, the transaction has nothing to write."""
         transaction, self._next, self._is_awaited = self._next, Transaction(), False
         transaction.size = self.batch_size.bytes
-        transaction.rows, transaction.for_store = self.table.cut(now)
+        transaction.rows, transaction.for_store = self.table.cut(now, may_lag=self.serving)
         transaction.floors = {n: each.floor for n, each in self.table.partitions.items()}
         self._add_fence(transaction)
         transaction.number = self.core.end_batch()
@@ -325,9 +327,10 @@ class Node:
 
     def _add_fence(self, transaction: Transaction) -> None:
         offsets, touched = transaction.offsets, {number for _, number, _ in transaction.rows}
+        sends = transaction.records or transaction.events or transaction.outside_replies
         # An input's offset will not do, because it is left out if its topic has been deleted.
         has_fence = touched or any(p.topic not in self._layout.input_topic_ids for p in offsets)
-        if not has_fence and (offsets or transaction.records or transaction.outside_replies):
+        if not has_fence and (offsets or sends):
             touched = set(self.table.partitions)
         for number in touched:
             place = Place(self._replies_topic, number)

@@ -4,12 +4,13 @@ Work has one home: the partition of its key, or else of its id. A message that a
 passed on, and never acted on, or two partitions could each run the same id.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from callmesh.core.agents.away import Away
 from callmesh.core.agents.jobs import Jobs
+from callmesh.core.agents.local import LocalJobs
 from callmesh.core.agents.scheduler import Scheduler
+from callmesh.core.calling.routes import misrouted
 from callmesh.core.node.census import count_dormant
 from callmesh.core.node.deferral import Deferral, deferred_row
 from callmesh.core.node.locating import Locator
@@ -64,7 +65,7 @@ from callmesh.protocol.rows import (
     row_key,
 )
 from callmesh.protocol.secrets import field_names
-from callmesh.protocol.values import BadValue, check_value
+from callmesh.protocol.values import BadValue, check_json, check_value
 
 
 class Partition:
@@ -85,7 +86,9 @@ class Partition:
         self._questions = questions = Questions(state, self._on_question_closed)
         self.deferral = Deferral(state, self.on_record, self._must_wait)
         self.jobs = Jobs(state, requests, scheduler, away, questions, shared.lines)
-        self.runs = Runs(state, requests, questions, shared)
+        local = LocalJobs(state, self.jobs, scheduler, shared.lines)
+        self.runs = Runs(state, requests, questions, local, shared)
+        local.calls = self.runs.calls
         self.sweep = Sweep(state)
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
         self._locator = Locator(state, self.runs)
@@ -151,6 +154,8 @@ class Partition:
 
     def _route(self, message: Message, record: Record) -> None:
         match message:
+            case Request() if not self._must_wait(message):
+                self._on_request(message, record)
             case Reply() | Idle() | Release():
                 self._on_word_of_call(message, record)
             case CallClosed():
@@ -163,10 +168,8 @@ class Partition:
                 self._on_query(message, record)
             case Answer() if self._forward(message.question_id, record):
                 pass
-            case _ if self._must_wait(message):
+            case _ if isinstance(message, Request) or self._must_wait(message):
                 self._defer(message, record)
-            case Request():
-                self._on_request(message, record)
             case Answer():
                 self._on_answer(message, record)
             case _:
@@ -184,7 +187,8 @@ class Partition:
     # The caller's side.
 
     def _on_word_of_call(self, message: Reply | Idle | Release, record: Record) -> None:
-        is_here = self.runs.load_caller(message.call_id) is not None
+        runs = self.runs
+        is_here = runs.calls.open.get(message.call_id) or runs.load_caller(message.call_id)
         if not is_here and self._forward(message.call_id, record):
             return
         match message:
@@ -220,8 +224,7 @@ class Partition:
     def _defer(self, message: Deferrable, record: Record) -> None:
         address = None if isinstance(message, Steering) else self._address_of(record)
         if isinstance(message, Request):
-            with self._refusing(Arrival(message, address, traceparent_of(record))):
-                check_value(message.input, f"the input of {message.capability}")
+            self._check(Arrival(message, address, traceparent_of(record)), with_home=False)
         if isinstance(message, Signal | Answer):
             check_value(message.value, "the value")
         row = deferred_row(message, record, address)
@@ -255,9 +258,10 @@ class Partition:
     def _on_request(self, request: Request, record: Record) -> None:
         address = self._address_of(record)
         arrival = Arrival(request, address, traceparent_of(record), self._state.age_of(record))
-        with self._refusing(arrival):
-            check_value(request.input, f"the input of {request.capability}")
-            home = self._home_of(request)
+        if request.is_early and self._is_for_a_workflow(request):
+            self._requests.refuse(arrival, misrouted(may_have_happened=False))
+            return
+        home = self._check(arrival, with_home=True)
         if home == self._number and request.source and not request.source.counted:
             if self._was_taken_in(request, request.source):
                 self._world.count("repeated_requests", request.capability)
@@ -274,13 +278,16 @@ class Partition:
         else:
             self.jobs.accept(arrival)
 
-    @contextmanager
-    def _refusing(self, arrival: Arrival) -> Iterator[None]:
-        """Tells the caller of any `BadValue`, which then goes on to become a dead letter."""
+    def _check(self, arrival: Arrival, *, with_home: bool) -> int:
+        """Returns the partition that should handle the request next.
+
+        Tells the caller of any `BadValue`, which then goes on to become a dead letter.
+        """
         request = arrival.request
         request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
         try:
-            yield
+            check_json(request.input_json, f"the input of {request.capability}")
+            return self._home_of(request) if with_home else self._number
         except BadValue as error:
             failure = _refusal(error).without(request.carried_secrets())
             failure.dead_lettered = True
@@ -301,7 +308,7 @@ class Partition:
             if moved := self._state.get(moved_key, MovedRow):
                 request.key = moved.key
             else:
-                request.key = workflow.key_of(workflow.capability._decode_input(request.input))
+                request.key = workflow.key_of(workflow.capability._decode_input(request.input_json))
             expires_at = self._world.now + self._world.layout.duplicate_window
             self._state.put(moved_key, MovedRow(key=request.key or "", expires_at=expires_at))
         return partition_of(request.home, partitions)
@@ -363,7 +370,7 @@ def _refusal(error: BadValue) -> Failure:
 
 def _storable(reply: Reply) -> Reply:
     try:
-        check_value(reply.output, f"the output of {reply.capability}")
+        check_json(reply.output_json, f"the output of {reply.capability}")
     except BadValue as error:
         reply.output, reply.failure = None, Failure(kind=error.kind, message=str(error))
     return reply

@@ -51,6 +51,7 @@ def reports_for(
     query: Query, service: str, table: PartitionTable, *, with_secrets: bool = False
 ) -> list[Report]:
     """More than one, if what was found does not fit in a record."""
+    table.settle()
     found, after = _by_id(query, table) if query.ids else _newest(query, table)
     reports = [Report(query_id=query.call_id, service=service, partition=table.number)]
     size = 0

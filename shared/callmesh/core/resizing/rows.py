@@ -100,7 +100,7 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
     kind, *names = parts_of(row.key)
     value = row.value or b""
     match kind, names:
-        case ("job", [_, id_or_key]) | ("memory", [_, id_or_key]):
+        case ("job", [_, id_or_key, *_]) | ("memory", [_, id_or_key]):
             return row.moved_to(homes.new(id_or_key))
         case ("entry" | "account", [workflow, run_id, _]):
             name = homes.name_of(workflow, run_id, row.partition)

@@ -10,7 +10,6 @@ from functools import partial
 
 from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.run import Run
-from callmesh.core.state.traces import span_of_work
 from callmesh.core.workflow.commands import Ending
 from callmesh.definitions import DEFAULT_MEMORY_TTL, Topic
 from callmesh.protocol.headers import trace_headers
@@ -60,13 +59,13 @@ class Closing:
         if definition and definition.output:
             self._publish(run, outcome, definition.output)
         if outcome.failure is None:  # a failed run keeps its input and journal, for a retry
-            row.request = row.request.model_copy(update={"input": None})
-            self._state.delete_entries(run.key, 0)
+            row.request = row.request.without_input()
+            run.journal.delete()
         else:
             run.journal.move_to("history")
         row.parked, row.paused, row.failed_at = None, False, ending.failed_at
         row.expires_at = self._world.now + self._world.layout.duplicate_window
-        run.save()
+        self._parts.requests.save_ended(run.key, row)
         self._parts.requests.early.release(row.request)
         memory_ttl = definition.memory_ttl if definition else DEFAULT_MEMORY_TTL
         next_key = self._parts.keys.leave(run, memory_ttl)
@@ -80,5 +79,5 @@ class Closing:
         result = Result.of(request.call_id, outcome, run.row.revision)
         topic = output._resolve(self._world.topics.namespace)
         key = request.home.encode()
-        headers = trace_headers(span_of_work(run.row).traceparent)
+        headers = trace_headers(run.traceparent)
         self._world.effects.records.append(Record(topic, None, key, result.encode(), headers))

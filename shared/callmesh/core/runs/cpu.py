@@ -10,8 +10,7 @@ that share the CPU by time. A line of light runs, taken for heavy after one slow
 at once, and not one run for each heavy step.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from callmesh.core.runs.run import Run
 from callmesh.core.state.world import World
@@ -66,13 +65,12 @@ class CpuTurns:
         return run is self._in_turn
 
     def must_wait(self, run: Run) -> bool:
-        if self.has_waited(run):
+        is_busy = self._lines or self._heavy_seconds or self._world.now < self._rest_until
+        if not is_busy or self.has_waited(run):
             return False
         if run in self._lines.get(_line_of(run), ()):
             return True
-        is_heavy = run.id[0] in self._heavy_at_first if run.is_heavy is None else run.is_heavy
-        is_busy = self._lines or self._heavy_seconds or self._world.now < self._rest_until
-        return is_heavy and bool(is_busy)
+        return run.id[0] in self._heavy_at_first if run.is_heavy is None else run.is_heavy
 
     def line_up(self, run: Run, take_turn: Callable[[], None]) -> None:
         kind = _line_of(run)
@@ -86,17 +84,17 @@ class CpuTurns:
             if not line:
                 del self._lines[_line_of(run)]
 
-    @contextmanager
-    def timing(self, run: Run) -> Iterator[Callable[[], bool]]:
-        """Yields a function that says whether the run has had its turn."""
-        self.leave(run)
-        began = self._stopwatch()
-        try:
-            yield lambda: self._stopwatch() - began >= _HEAVY_SECONDS
-        finally:
-            self._note_step(run, self._stopwatch() - began)
+    def begin_step(self, run: Run) -> float:
+        """Returns the stopwatch's reading, for `has_had_its_turn` and `end_step`."""
+        if self._lines:
+            self.leave(run)
+        return self._stopwatch()
 
-    def _note_step(self, run: Run, seconds: float) -> None:
+    def has_had_its_turn(self, began: float) -> bool:
+        return self._stopwatch() - began >= _HEAVY_SECONDS
+
+    def end_step(self, run: Run, began: float) -> None:
+        seconds = self._stopwatch() - began
         is_heavy = seconds >= _HEAVY_SECONDS
         if self.has_waited(run):
             self._used[_line_of(run)] += seconds

@@ -6,6 +6,7 @@ A circle always closes with a newly queued run, so only such a run sends probes,
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from callmesh.core.calling.calls import Calls
@@ -78,7 +79,7 @@ class Deadlocks:
         self._visited[probe.probe_id, holder.key] = None
         if len(self._visited) > _MAX_REMEMBERED:
             self._visited.popitem(last=False)
-        self._calls.tell_children(holder.id, probe.model_copy(update={"path": path}))
+        self._calls.tell_children(holder.id, replace(probe, path=path))
 
 
 def _rank(run: Run) -> tuple[float, str, str]:

@@ -11,7 +11,6 @@ from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.run import Run
 from callmesh.core.serving import blame
 from callmesh.core.serving.questions import Questions
-from callmesh.core.state.traces import span_of_work
 from callmesh.core.state.world import World
 from callmesh.core.workflow.catalog import read_catalog
 from callmesh.core.workflow.commands import (
@@ -23,7 +22,6 @@ from callmesh.core.workflow.commands import (
     Publish,
     ReadCatalog,
     StartCall,
-    Step,
 )
 from callmesh.core.workflow.instance import Instance
 from callmesh.core.workflow.replay import (
@@ -33,7 +31,6 @@ from callmesh.core.workflow.replay import (
     replay,
     work_done_in,
 )
-from callmesh.core.workflow.run_values import RULES, to_record
 from callmesh.protocol.headers import trace_headers
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import (
@@ -42,7 +39,6 @@ from callmesh.protocol.rows import (
     EntryRow,
     Interrupted,
     Kept,
-    Reaction,
     Signalled,
     Start,
     TimerFired,
@@ -60,7 +56,9 @@ class Driver:
         questions: Questions,
         detached: Detached,
         instances: Instances,
+        is_above_suspicion: Callable[[Run], bool],
     ) -> None:
+        self._is_above_suspicion = is_above_suspicion
         self._world = world
         self._calls = calls
         self._questions = questions
@@ -87,7 +85,7 @@ class Driver:
             while ending is None and (new or journal.has_undelivered):
                 ending = self._step(run, instance, new or journal[journal.delivered], not_before)
                 new = None
-                if self._world.is_batch_full or must_stop():
+                if journal.has_undelivered and (self._world.is_batch_full or must_stop()):
                     break
         except CannotContinue:
             if instance is not None:
@@ -165,17 +163,13 @@ class Driver:
             return None
         entry.at = max(entry.at, instance.loop.now, not_before)
         step = deliver(instance, entry, row.revision)
+        may_hurry = not entry.starts and self._is_above_suspicion(run)
         blame.clear(entry)
-        entry.reaction = Reaction(
-            digest=step.digest,
-            commands=step.shown,
-            wake_at=step.wake_at,
-            revision=row.revision,
-            rules=RULES,
-            unread=to_record(step.misreadings),
-        )
-        run.journal.write(number, entry)
-        self._act(run, step)
+        run.journal.write_delivered(entry, step, row.revision)
+        for note in step.notes:
+            self._world.event("progress", row.request, text=note.text, data=note.data)
+        for command in step.commands:
+            self._carry_out(run, command, may_hurry=may_hurry)
         return step.ending
 
     def _forget_timer(self, run: Run, number: int) -> None:
@@ -183,16 +177,10 @@ class Driver:
         later = run.journal.read(number + 1, run.journal.length)
         run.journal.replace_from(number, [e for e in later if not isinstance(e.cause, TimerFired)])
 
-    def _act(self, run: Run, step: Step) -> None:
-        for note in step.notes:
-            self._world.event("progress", run.row.request, text=note.text, data=note.data)
-        for command in step.commands:
-            self._carry_out(run, command)
-
-    def _carry_out(self, run: Run, command: Command) -> None:
+    def _carry_out(self, run: Run, command: Command, *, may_hurry: bool = False) -> None:
         match command:
             case StartCall():
-                self._calls.start(run.row, command)
+                self._calls.start(run.row, run.traceparent, command, may_hurry=may_hurry)
             case CancelCall():
                 self._calls.cancel(command.call_id, "the calling run stopped waiting")
                 self._questions.withdraw(command.call_id)
@@ -202,7 +190,7 @@ class Driver:
                 self._detached.start(run.row, command.request)
             case Publish():
                 topic = command.topic._resolve(self._world.topics.namespace)
-                headers = trace_headers(span_of_work(run.row).traceparent)
+                headers = trace_headers(run.traceparent)
                 record = Record(topic, None, command.key.encode(), command.value, headers)
                 self._world.effects.records.append(record)
             case ReadCatalog():

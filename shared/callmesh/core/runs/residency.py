@@ -19,6 +19,7 @@ from callmesh.core.serving.request_log import RequestLog
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState, decode_as
 from callmesh.core.state.timers import TimerId
+from callmesh.core.workflow.commands import RunId
 from callmesh.protocol.rows import AccountRow, CallRow, Dormancy, Line, RunRow, row_key
 
 # A row cannot say that one of these is set, so a run that has one stays in memory.
@@ -40,6 +41,7 @@ class Residency:
         on_loaded: Callable[[Run], None],
     ) -> None:
         self.runs: dict[str, Run] = {}  # by row key
+        self.by_id: dict[RunId, Run] = {}
         self.waiting = Waiting(state, requests, calls, keys, room, self.runs.get, self._evict)
         self._state = state
         self._calls = calls
@@ -47,8 +49,9 @@ class Residency:
         self._instances = instances
         self._on_loaded = on_loaded
 
-    def add(self, key: str, row: RunRow, size: int) -> Run:
-        run = self.runs[key] = Run(self._state, key, row, size)
+    def add(self, key: str, row: RunRow, size: int, *, is_new: bool = False) -> Run:
+        run = self.runs[key] = Run(self._state, key, row, size, is_new=is_new)
+        self.by_id[run.id] = run
         return run
 
     def restore(self, key: str, row: RunRow, size: int) -> Run:
@@ -93,9 +96,8 @@ class Residency:
 
     def forget(self, run: Run) -> None:
         """For a run that has ended, or left memory."""
-        del self.runs[run.key]
-        for kind in _TIMERS:
-            self._state.clear_timer(kind, run.key)
+        del self.runs[run.key], self.by_id[run.id]
+        self._state.clear_timers(_TIMERS, run.key)
         self.waiting.weigh(run)
 
     def drop(self) -> None:

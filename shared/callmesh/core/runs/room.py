@@ -33,10 +33,11 @@ class Room:
         return run in self._places
 
     def give_place(self, run: Run, size: int) -> None:
-        self.remove(run)
+        if (before := self._places.get(run)) is None:
+            self.remove(run)
+            self.active[run.id[0]] += 1
         self._places[run] = size
-        self.active[run.id[0]] += 1
-        self._active_bytes[run.id[0]] += size
+        self._active_bytes[run.id[0]] += size - (before or 0)
 
     def rest(self, run: Run, evict: Callable[[Run], None]) -> None:
         """`evict` may leave the run where it is. It then rests again when it can go."""

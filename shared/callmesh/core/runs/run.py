@@ -3,6 +3,7 @@
 from typing import Literal
 
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.traces import span_of_work
 from callmesh.core.workflow.journal import Journal
 from callmesh.protocol.lifecycles import RUN, RunMove, RunPhase
 from callmesh.protocol.rows import Line, RunRow
@@ -10,17 +11,19 @@ from callmesh.protocol.rows import Line, RunRow
 
 class Run:
     __slots__ = (
-        *("_state", "has_redrives", "id", "in_line", "is_heavy", "journal"),
-        *("key", "partition", "phase", "row", "row_bytes"),
+        *("_state", "_traceparent", "has_redrives", "id", "in_line", "is_heavy"),
+        *("journal", "key", "partition", "phase", "row", "row_bytes"),
     )
 
-    def __init__(self, state: PartitionState, key: str, row: RunRow, row_bytes: int) -> None:
+    def __init__(
+        self, state: PartitionState, key: str, row: RunRow, row_bytes: int, *, is_new: bool
+    ) -> None:
         self.key = key
         self.id = row.request.capability, row.request.call_id
         self.partition = state.partition
         self.row = row
         self.row_bytes = row_bytes
-        self.journal = Journal(state, key)
+        self.journal = Journal(state, key, is_new=is_new)
         self.phase: RunPhase = "queued"
         self.in_line: tuple[Line, float] | None = (
             None  # and since when; it is about to leave memory
@@ -28,6 +31,13 @@ class Run:
         self.has_redrives = False  # held calls that go out once it has room
         self.is_heavy: bool | None = None  # whether its last step here was
         self._state = state
+        self._traceparent: str | None = None
+
+    @property
+    def traceparent(self) -> str:
+        if self._traceparent is None:
+            self._traceparent = span_of_work(self.row).traceparent
+        return self._traceparent
 
     def move(self, move: RunMove) -> None:
         self.phase = RUN.after(self.phase, move)

@@ -1,11 +1,13 @@
 """Requests to workflows, from acceptance to their stored outcome."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.detached import Detached
+from callmesh.core.calling.routes import LocalAgents
 from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.deadlocks import Deadlocks
 from callmesh.core.runs.driver import Driver
@@ -62,10 +64,15 @@ class Runs:
     """The workflows' work on one partition."""
 
     def __init__(
-        self, state: PartitionState, requests: RequestLog, questions: Questions, shared: WorkerRuns
+        self,
+        state: PartitionState,
+        requests: RequestLog,
+        questions: Questions,
+        local: LocalAgents,
+        shared: WorkerRuns,
     ) -> None:
         self.calls = calls = Calls(
-            state, shared.breakers, self._on_entry, self._on_wait_changed, self._is_paused
+            state, shared.breakers, local, self._on_entry, self._on_wait_changed, self._is_paused
         )
         self.detached = Detached(state)
         self._state = state
@@ -77,7 +84,9 @@ class Runs:
         self._parts = RunParts(
             state, requests, calls, questions, keys, instances, room, shared.lines, self._residency
         )
-        self._driver = Driver(state.world, calls, questions, self.detached, instances)
+        self._driver = Driver(
+            state.world, calls, questions, self.detached, instances, self._is_above_suspicion
+        )
         self._stepper = Stepper(self._parts, self._driver, shared.quarantine, shared.cpu)
         self._deadlocks = Deadlocks(state, keys, calls, self._residency, self._stepper.closing.fail)
 
@@ -99,17 +108,17 @@ class Runs:
                 accepted_at=self._world.now,
                 order=0,
             )
-            self._enter(key, row)
+            self._enter(key, row, is_new=True)
         elif self._requests.repeat(key, row, arrival):
             # The journal goes with the first input, whatever a repeat may carry.
-            row.request = request.model_copy(update={"input": row.request.input})
+            row.request = replace(request, input=row.request.input)
             row.reply_to = reply_to
             self._reopen(key, row)
 
     def retry(self, message: RetryRun) -> None:
         row = self.find(message)
         if row and row.outcome and row.outcome.failure and row.revision == message.revision:
-            row.request = row.request.model_copy(update={"deadline": None})
+            row.request = replace(row.request, deadline=None)
             self._reopen(_key(message), row)
 
     def cancel(self, cancel: Cancel) -> None:
@@ -229,10 +238,11 @@ class Runs:
         row.outcome = row.ended_at = row.expires_at = row.recalled = None
         self._enter(key, row)
 
-    def _enter(self, key: str, row: RunRow) -> None:
+    def _enter(self, key: str, row: RunRow, *, is_new: bool = False) -> None:
         row.order = self._requests.ownership.next_order()
         row.paused = self._requests.early.take_pause(row.request)
-        run = self._residency.add(key, row, self._state.put(key, row))
+        size = self._requests.save_accepted(key, row, is_new=is_new)
+        run = self._residency.add(key, row, size, is_new=is_new)
         self._requests.announce(row.request)
         run.journal.move_to("state")
         self._keys.keep_memory(run)
@@ -263,15 +273,22 @@ class Runs:
     # What its calls ask.
 
     def _on_entry(self, run_id: RunId, cause: Cause) -> None:
-        self._stepper.wake(self._residency.runs[row_key("run", *run_id)], cause)
+        self._stepper.wake(self._residency.by_id[run_id], cause)
 
     def _on_wait_changed(self, run_id: RunId) -> None:
         # Not while an ended run's calls are cancelled.
-        if run := self._residency.runs.get(row_key("run", *run_id)):
+        if run := self._residency.by_id.get(run_id):
             self._parts.weigh(run)
 
+    def _is_above_suspicion(self, run: Run) -> bool:
+        """If not, its calls wait for their commit, so that one which kills gets the blame."""
+        state = self._state
+        if state.lost_life is None or not state.after_crash:
+            return True
+        return not (state.quick_deaths or self._requests.ownership.inherited(run.row.order))
+
     def _is_paused(self, run_id: RunId) -> bool:
-        return self._residency.runs[row_key("run", *run_id)].row.paused
+        return self._residency.by_id[run_id].row.paused
 
 
 def _key(message: Addressed) -> str:

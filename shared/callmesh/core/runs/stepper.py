@@ -246,18 +246,21 @@ class Stepper:
                 run.journal.append(cause)
             self.rest(run)
             return
+        cpu = self._cpu
+        not_before, began = self._world.now if cpu.has_waited(run) else 0.0, cpu.begin_step(run)
         try:
-            not_before = self._world.now if self._cpu.has_waited(run) else 0.0
-            with self._cpu.timing(run) as has_had_its_turn:
-                ending = self._driver.advance(run, cause, has_had_its_turn, not_before)
+            must_stop = partial(cpu.has_had_its_turn, began)
+            ending = self._driver.advance(run, cause, must_stop, not_before)
         except CannotContinue as why:
+            cpu.end_step(run, began)
             self.park(run, str(why))
             return
+        cpu.end_step(run, began)
         if ending is None:
             # Read first: `rest` can fill the batch, too late to set its timer for the next one.
-            was_batch_full = self._world.is_batch_full
+            needs_cpu = run.journal.has_undelivered and not self._world.is_batch_full
             self.rest(run)
-            if run.journal.has_undelivered and not was_batch_full:
+            if needs_cpu:
                 self._wait_for_cpu(run, None)
             return
         try:
@@ -269,8 +272,10 @@ class Stepper:
         self.closing.finish(run, ending)
 
     def rest(self, run: Run) -> None:
-        when = run.journal.wake_at if run.begun and not run.halt else None
-        self._state.set_timer("wake", run.key, when, partial(self.wake, run, _TIMER_FIRED))
+        if (when := run.journal.wake_at) is not None and run.begun and not run.halt:
+            self._state.set_timer("wake", run.key, when, partial(self.wake, run, _TIMER_FIRED))
+        else:
+            self._state.clear_timer("wake", run.key)
         if run.journal.has_undelivered and self._world.is_batch_full and not run.halt:
             self._state.set_timer("resume", run.key, AT_ONCE, partial(self.resume, run))
         self._parts.weigh(run)

@@ -4,6 +4,8 @@ Control is never paused, so they can overtake a request. A signal also waits her
 queued or awaits approval. The row expires only while no such run is open.
 """
 
+from dataclasses import replace
+
 from callmesh.core.outside import control_record
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.limits import MAX_EARLY_SIGNALS
@@ -62,7 +64,7 @@ class Early:
         row = self._get(_key(request))
         if row is None or not row.paused:
             return False
-        self._put(_key(request), row.model_copy(update={"paused": False}))
+        self._put(_key(request), replace(row, paused=False))
         return True
 
     def take_signals(self, request: Request) -> list[Signal]:

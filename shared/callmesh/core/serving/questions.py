@@ -19,7 +19,7 @@ from callmesh.protocol.names import digest
 from callmesh.protocol.rows import CallEnded, QuestionRow, RunRow, row_key
 from callmesh.protocol.secrets import field_names, hide, masked, secrets_in
 from callmesh.protocol.value_types import ValueType
-from callmesh.protocol.values import BadValue, check_value, preview
+from callmesh.protocol.values import BadValue, Json, check_value, preview
 
 
 class Questions:
@@ -46,7 +46,7 @@ class Questions:
         deadline = min(filter(None, [own, *limits]), default=None)
         row = QuestionRow(
             id=command.call_id,
-            asker=_without_input(run.request),
+            asker=run.request.without_input(),
             queue=command.queue,
             text=command.text,
             context=command.context,
@@ -57,7 +57,7 @@ class Questions:
             deadline=deadline,
             budgeted=deadline != own,
         )
-        self._world.event("called", _as_call(row), input=preview(row.text))
+        self._world.event("called", _as_call(row), input=preview(Json.of(row.text)))
         self._put(row)
 
     def awaits_approval(self, request: Request, queue: str | None) -> bool:
@@ -71,7 +71,7 @@ class Questions:
             return not earlier.is_granted
         row = QuestionRow(
             id=question_id,
-            asker=_without_input(request),
+            asker=request.without_input(),
             approval=True,
             queue=queue,
             text=f"May {request.capability} run with this input?",
@@ -147,7 +147,7 @@ class Questions:
         if not row.approval:
             ended = outcome_of(row)
             value = row.answer and masked(row.answer.value, row.secret_fields or ())
-            shown = None if ended.failure else preview(ended.output | {"value": value})
+            shown = None if ended.failure else preview(Json.of(ended.output | {"value": value}))
             self._world.event("ended", _as_call(row), output=shown, failure=ended.failure)
 
 
@@ -192,10 +192,6 @@ def _as_call(row: QuestionRow) -> Request:
     return Request(
         capability=f"ask:{row.queue}", call_id=row.id, root=asker.root_id, parent=asker.call_id
     )
-
-
-def _without_input(request: Request) -> Request:
-    return request.model_copy(update={"input": None})
 
 
 def _key(question_id: str) -> str:

@@ -5,13 +5,13 @@ finds the row joins the work or gets its outcome. Only a later try at failed wor
 Without that, every redelivery and every caller's retry would be new work.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from callmesh.core.serving.early import Early
 from callmesh.core.serving.ownership import Ownership
 from callmesh.core.state.observations import Ended
 from callmesh.core.state.partition_state import Age, PartitionState
-from callmesh.core.state.traces import span_of_work
+from callmesh.core.state.young_rows import ENVELOPE_BYTES
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.letters import FailedCall
 from callmesh.protocol.limits import MAX_REPLY_ADDRESSES
@@ -26,13 +26,12 @@ from callmesh.protocol.messages import (
 )
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import JobRow, RunRow, WorkRow
-from callmesh.protocol.values import preview
 
 # Someone chose these endings, so nobody needs to look into them.
 _CHOSEN = ("cancelled", "denied")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arrival:
     """A request, with what its headers said."""
 
@@ -49,10 +48,24 @@ class RequestLog:
         self.early = Early(state)
         self.ownership = Ownership(state)
 
+    def save_accepted(self, key: str, row: RunRow | JobRow, *, is_new: bool) -> int:
+        """Returns about how big the row is."""
+        if not is_new or row.request.key is not None:  # a key's queue is an index
+            return self._state.put(key, row)
+        size = ENVELOPE_BYTES + len(row.request.input_json.text)
+        self._state.table.add(key, row, size)
+        return size
+
+    def save_ended(self, key: str, row: RunRow | JobRow) -> None:
+        if row.outcome is None or row.outcome.failure is not None:
+            self._state.put(key, row)
+        else:
+            self._state.table.update(key, row, ENVELOPE_BYTES + len(row.outcome.output_json.text))
+
     def announce(self, request: Request, *, eager: bool = False) -> None:
         """A run reports the calls that it makes. Nobody else would report a tree's first call."""
         if request.parent is None:
-            self._world.event("called", request, eager=eager, input=preview(request.shown_input))
+            self._world.event("called", request, eager=eager, input=request.input_preview())
 
     def repeat(self, key: str, row: RunRow | JobRow, arrival: Arrival) -> bool:
         """Handles a request that is known already. True if it is a new try at failed work."""
@@ -73,8 +86,8 @@ class RequestLog:
         elif not later:
             return False
         if later:
-            turn = {"revision": request.revision, "attempt": request.attempt}
-            row.request = row.request.model_copy(update=turn | {"waits": request.waits})
+            revision, attempt, waits = request.turn
+            row.request = replace(row.request, revision=revision, attempt=attempt, waits=waits)
         self._state.put(key, row)
         return False
 
@@ -89,8 +102,8 @@ class RequestLog:
             if failure and unreported and request.source is None:
                 self._dead_letter(row, failure, failures, outcome.traceback)
                 failure = failure.model_copy(update={"dead_lettered": True})
-                outcome, eager = outcome.model_copy(update={"failure": failure}), False
-            shown = None if failure else preview(request.shown_output(outcome.output))
+                outcome, eager = replace(outcome, failure=failure), False
+            shown = None if failure else request.output_preview(outcome.output_json)
             usage = outcome.usage or None
             self._world.event(
                 "ended", request, eager=eager, output=shown, failure=failure, usage=usage
@@ -98,8 +111,9 @@ class RequestLog:
         self.reply(request, outcome, row.reply_to, row.traceparent, eager=eager)
         is_run = isinstance(row, RunRow)
         began = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at
-        span, now = span_of_work(row), self._world.now
-        self._world.observe(Ended("run" if is_run else "agent", request, span, began, now, outcome))
+        self._world.observe(
+            Ended("run" if is_run else "agent", row, began, self._world.now, outcome)
+        )
         row.outcome, row.ended_at, row.reply_to = outcome, self._world.now, []
         row.idle = False
         return outcome
@@ -110,9 +124,9 @@ class RequestLog:
             return
         row.idle, row.idle_number = idle, (row.idle_number or 0) + 1
         # The caller keeps the time, and may now stop its clock.
-        row.request = row.request.model_copy(update={"deadline": None})
+        row.request = replace(row.request, deadline=None)
         self._state.put(key, row)
-        attempt = row.request.model_dump(include=set(Attempted.model_fields))
+        attempt = {each.name: getattr(row.request, each.name) for each in fields(Attempted)}
         name = row.request.call_id.encode()
         value = Idle(**attempt, idle=idle, number=row.idle_number).encode()
         for address in row.reply_to:
@@ -144,7 +158,7 @@ class RequestLog:
             if not self._world.topics.is_reply_topic(address.topic):
                 effects.outside_replies.append(record)
             else:
-                (effects.eager_replies if eager else effects.records).append(record)
+                (effects.eager if eager else effects.records).append(record)
 
     def _dead_letter(
         self, row: WorkRow, failure: Failure, failures: list[Failure], traceback: str | None

@@ -6,8 +6,6 @@ bound and one step. For that to hold, an input that sets off any amount of work 
 loop. It sets a timer for `AT_ONCE` on each piece, and the pieces are then steps of their own.
 """
 
-from itertools import chain
-
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.table import Table
 
@@ -25,29 +23,34 @@ class BatchSize:
         self.steps = 0
         self.max_bytes = max_bytes
         self._rows = rows
-        self._record_bytes = 0
+        self.record_bytes = 0
         self._counted: tuple[Effects | None, int, int, int] = None, 0, 0, 0
 
     def is_full(self, effects: Effects) -> bool:
-        self.count(effects)
-        return self.steps >= MAX_BATCH_STEPS or self.bytes >= self.max_bytes
+        if effects.records or effects.eager or effects.outside_replies:
+            self.count(effects)
+        size = self.record_bytes + self._rows.changed_bytes
+        return size >= self.max_bytes or self.steps >= MAX_BATCH_STEPS
 
     @property
     def bytes(self) -> int:
-        return self._record_bytes + self._rows.changed_bytes
+        return self.record_bytes + self._rows.changed_bytes
 
     def count(self, effects: Effects) -> None:
         """Adds the records that are new since the last look.
 
-        Replies that travel beside the transaction count too: it may have to hold them.
+        Those that travel beside the transaction count too: it may have to hold them.
         """
+        counted = effects, len(effects.records), len(effects.eager), len(effects.outside_replies)
+        if counted == self._counted:
+            return
         seen, records, eager, outside = self._counted
         if seen is not effects:
             records = eager = outside = 0
-        lists = effects.records, effects.eager_replies, effects.outside_replies
-        for record in chain(lists[0][records:], lists[1][eager:], lists[2][outside:]):
-            self._record_bytes += record.size
-        self._counted = effects, len(lists[0]), len(lists[1]), len(lists[2])
+        new = effects.records[records:] + effects.eager[eager:] + effects.outside_replies[outside:]
+        for record in new:
+            self.record_bytes += record.size
+        self._counted = counted
 
     def reset(self) -> None:
-        self.steps = self._record_bytes = 0
+        self.steps = self.record_bytes = 0

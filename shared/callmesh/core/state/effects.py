@@ -3,28 +3,31 @@
 from dataclasses import dataclass, field
 
 from callmesh.core.state.observations import Notice, Observation
-from callmesh.core.state.traces import Span
 from callmesh.definitions import AgentDefinition
+from callmesh.protocol.events import Draft
 from callmesh.protocol.messages import Request
 from callmesh.protocol.records import Record
+from callmesh.protocol.rows import JobRow
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Begin:
     """Run an agent's handler once, on one request or on a batch."""
 
     execution: str
     agent: AgentDefinition
     requests: list[Request]
-    spans: list[Span]
+    rows: list[JobRow]  # only for their spans
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Effects:
     # Sent in the transaction that holds this step's rows and input offsets.
     records: list[Record] = field(default_factory=list)
-    # Sent at once, and delivered before that transaction commits. A repeat is harmless.
-    eager_replies: list[Record] = field(default_factory=list)
+    events: list[Record] = field(default_factory=list)
+    # Sent at once, and delivered before that transaction commits: agents' replies, of which a
+    # repeat is harmless, and requests to read-only agents.
+    eager: list[Record] = field(default_factory=list)
     eager_events: list[Record] = field(default_factory=list)
     # Sent at once, whether or not the worker serves. The core repeats any that must arrive.
     announcements: list[Record] = field(default_factory=list)
@@ -37,3 +40,6 @@ class Effects:
     warnings: list[Notice] = field(default_factory=list)
     # Something waits on the commit, though no record does.
     commit_soon: bool = False
+    # They become `events` and `eager_events` when the effects are taken, all in one pass.
+    drafts: list[Draft] = field(default_factory=list)
+    eager_drafts: list[Draft] = field(default_factory=list)

@@ -78,14 +78,21 @@ class IndexedRows:
             for entry in before:
                 if entry not in entries and entry[0] != "#":
                     self._remove_entry(entry, key)
-        if value is not None:
-            self._tally(entries, 1, len(value))
-            for entry in entries:
-                if entry not in before and entry[0] != "#":
-                    self._add_entry(entry, key)
-            value = b"%b\0%b" % ("\n".join(entries).encode(), value)
-        self._buffer.set(self._rows + key, value)
+        if value is None:
+            self._buffer.set(self._rows + key, None)
+        else:
+            self.insert(key, value, entries, before)
         return stored is not None
+
+    def insert(
+        self, key: str, value: bytes, entries: Sequence[str], present: Sequence[str] = ()
+    ) -> None:
+        """For a key that has no row. `present` are entries that it still has."""
+        self._tally(entries, 1, len(value))
+        for entry in entries:
+            if entry not in present and entry[0] != "#":
+                self._add_entry(entry, key)
+        self._buffer.set(self._rows + key, b"%b\0%b" % ("\n".join(entries).encode(), value))
 
     def clear(self) -> None:
         """Only while the buffer is empty."""
@@ -114,7 +121,7 @@ class IndexedRows:
             self._heads[index] = text, False
 
     def _tally(self, entries: Sequence[str], rows: int, size: int) -> None:
-        for name in "rows", *(entry[1:] for entry in entries if entry[0] == "#"):
+        for name in "rows", *[entry[1:] for entry in entries if entry[0] == "#"]:
             count, total = self.tallies.get(name, (0, 0))
             if count + rows:
                 self.tallies[name] = count + rows, total + size

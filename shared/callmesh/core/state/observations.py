@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from callmesh.core.state.traces import Span
+from callmesh.core.state.traces import Span, span_of_call, span_of_work
 from callmesh.protocol.lifecycles import CallState
 from callmesh.protocol.messages import Outcome, Request, RunState
 from callmesh.protocol.reports import Full
+from callmesh.protocol.rows import CallRow, WorkRow
 
 Countable = Literal[
     "retries", "waits", "timeouts", "dead_letters", "late_replies", "repeated_requests"
@@ -19,32 +20,49 @@ class Counted(NamedTuple):
     capability: str | None
 
 
-class Queued(NamedTuple):
+@dataclass(slots=True)
+class Queued:
     """Work has begun, this long after it was ready to."""
 
     capability: str
     seconds: float
 
 
-class WaitedInKafka(NamedTuple):
+@dataclass(slots=True)
+class WaitedInKafka:
     """New work was read, this long after it was written."""
 
     seconds: float
 
 
-class Ended(NamedTuple):
+@dataclass(slots=True)
+class Stayed:
+    """A run's request has stayed in its worker."""
+
+    request: Request
+
+
+@dataclass(slots=True)
+class Ended:
     """A run or an agent's work, as its service saw it; or a call, as the calling run did."""
 
     kind: Literal["run", "agent", "call"]
-    request: Request
-    span: Span
+    row: WorkRow | CallRow
     began: float
     at: float
     outcome: Outcome
     topic: str | None = None
 
+    @property
+    def request(self) -> Request:
+        return self.row.request
 
-Observation = Counted | Queued | WaitedInKafka | Ended
+    @property
+    def span(self) -> Span:
+        return span_of_call(self.row) if isinstance(self.row, CallRow) else span_of_work(self.row)
+
+
+Observation = Counted | Queued | WaitedInKafka | Stayed | Ended
 
 
 class Notice(NamedTuple):

@@ -1,15 +1,15 @@
 """One partition's rows and timers, as the rest of the core uses them."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Literal, TypeVar
 
 from callmesh.core.state.world import World
-from callmesh.protocol.base import Versioned
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import Row, UnreadableRow, decode_row, entry_key
+from callmesh.protocol.slotted import Stored
 
-R = TypeVar("R", bound=Versioned)
+R = TypeVar("R", bound=Stored)
 
 # Whatever killed the last owner came just after its last commit, so it comes up again at once.
 _SUSPECT_SECONDS = 2.0
@@ -28,6 +28,7 @@ class PartitionState:
         self.lost_life: str | None = None  # the last owner, if it did not let go in good order
         self.has_unmarked_leases = False  # any job may be running in another worker
         self.quick_deaths = 0
+        self.has_suspect_input = False  # whenever it came, and from wherever
         self.first_ends: dict[Place, int] = {}  # no earlier owner has seen a record past these
         self._first_written: dict[Place, float] = {}
         self._suspect_until: dict[str, float] = {}
@@ -39,8 +40,10 @@ class PartitionState:
     @property
     def suspects_input(self) -> bool:
         """Whether what is being handled now may be what killed the last owner."""
-        if not self.after_crash:
+        if self.lost_life is None or not self.after_crash:
             return False
+        if self.has_suspect_input:
+            return True
         now = self.world.now
         return now < self._suspect_until.setdefault(self.world.cause, now + _SUSPECT_SECONDS)
 
@@ -80,6 +83,9 @@ class PartitionState:
 
     def clear_timer(self, kind: str, name: Hashable) -> None:
         self.world.timers.clear((self.partition, kind, name))
+
+    def clear_timers(self, kinds: Iterable[str], name: Hashable) -> None:
+        self.world.timers.clear_kinds(self.partition, kinds, name)
 
     def timer(self, kind: str, name: Hashable) -> float | None:
         return self.world.timers.when((self.partition, kind, name))

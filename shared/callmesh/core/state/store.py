@@ -26,7 +26,7 @@ class Store(Protocol):
 
 
 class WriteBuffer:
-    """It holds two transactions at most: the one being committed, and the next."""
+    """It holds two cuts at most: the one being committed, and the next."""
 
     def __init__(self, store: Store) -> None:
         self.store = store

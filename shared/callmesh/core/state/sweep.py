@@ -31,9 +31,11 @@ class Sweep:
         if self._is_under_way or not world.table.has_history:
             return
         rows, size = table.state.tallies.get("rows", (0, 0))
+        rows += len(table.young)
         most = world.layout.sweep_after + _RECORDS_PER_LIVE_ROW * (rows + size // _BYTES_PER_RECORD)
         if table.offsets["state"] - table.floor > most or table.state.count("misplaced"):
             self._is_under_way = True
+            table.settle()
             self._go_on(table.offsets["state"], "")
 
     def _go_on(self, began_at: int, after: str) -> None:
@@ -49,4 +51,5 @@ class Sweep:
         if len(keys) == _ROWS_PER_STEP:
             self._go_on(began_at, after)
         else:
-            self._table.floor, self._is_under_way = began_at, False
+            self._table.move_floor(began_at)
+            self._is_under_way = False

@@ -4,6 +4,9 @@ A row is in one of two changelogs. `state` has all that open work needs, and `hi
 a new owner can serve once it has read `state`. While it reads `history`, that part of the store
 holds rows that a later record will replace or delete, so reads see none of it. The owner's own
 writes there are newer than anything that it has yet to read, so it skips the records of those keys.
+
+While a worker serves, its store is brought up to date only every few seconds, so that most rows
+never reach it: see `young_rows.py`. A store that is behind only costs a little more reading.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,12 +16,15 @@ from callmesh.core.state.checkpoint import Checkpoint, LogFacts
 from callmesh.core.state.indexed_rows import IndexedRows
 from callmesh.core.state.indexes import changelog_of, entries_of
 from callmesh.core.state.store import Store, WriteBuffer, Writes
+from callmesh.core.state.young_rows import Draft, YoungRow
 from callmesh.protocol.names import Changelog
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import Expiring, Row, UnreadableRow, decode_row
 from callmesh.settings import MAX_PARTITIONS
 
 _RECORD_BYTES = Record("", None, None, None).size
+STORE_LAG_SECONDS = 2.0
+_MAX_STORE_LAG_BYTES = 16_000_000
 
 Part = tuple[Changelog, int]  # one partition of one changelog
 Changes = dict[tuple[Changelog, int, str], bytes | None]
@@ -50,7 +56,11 @@ class Table:
         self.changes: Changes = {}
         self.changed_bytes = 0  # as records of the changelogs
         self.buffer = WriteBuffer(store)
-        self.touched: set[int] = set()
+        self.unwritten: dict[YoungRow, None] = {}  # changed since the last cut
+        # The partitions that are ahead of the store, and when each last passed the fence.
+        self.touched: dict[int, float | None] = {}
+        self.must_store = False
+        self._lag_bytes = 0
         self._created: set[tuple[Changelog, int, str]] = set()
 
     def open(self, number: int) -> "PartitionTable":
@@ -62,7 +72,12 @@ class Table:
         """Leaves only what the store has, which Kafka has committed."""
         self.partitions.clear()
         self.buffer = WriteBuffer(self.buffer.store)
+        self.unwritten, self.touched, self._lag_bytes = {}, {}, 0
         self._forget_changes()
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.changes or self.unwritten)
 
     def forget_unowned(self, current_before: float) -> None:
         """Deletes the copies of partitions that moved away long ago. Only between transactions."""
@@ -79,7 +94,7 @@ class Table:
 
     def note(self, part: Part, key: str, value: bytes | None, *, existed: bool) -> None:
         row = *part, key
-        self.touched.add(part[1])
+        self.touched.setdefault(part[1])
         if row in self.changes:
             self.changed_bytes -= len(self.changes[row] or b"")
         else:
@@ -89,27 +104,48 @@ class Table:
         self.changed_bytes += len(value or b"")
         self.changes[row] = value
 
-    def cut(self, now: float) -> tuple[Changes, StoreBatch]:
+    def write_young(self) -> None:
+        """Adds them to the changes."""
+        unwritten, self.unwritten = self.unwritten, {}
+        for young in unwritten:
+            self.changed_bytes -= young.size
+            self.partitions[young.partition].write(young)
+
+    def cut(self, now: float, *, may_lag: bool = False) -> tuple[Changes, StoreBatch]:
         """The last value of each row written since the previous cut; None if it was deleted."""
-        changes, batch = self.changes, StoreBatch(self.buffer.cut())
+        self.write_young()
+        changes, batch = self.changes, StoreBatch()
         for row in self._created:
             if changes[row] is None:  # Kafka has never had it
                 del changes[row]
         # Only a fenced commit proves that nobody else has written to a partition.
-        fenced = {number for _, number, _ in changes}
-        for number in self.touched:
-            self.partitions[number].add_checkpoints(batch, now if number in fenced else None)
+        self.touched |= dict.fromkeys({number for _, number, _ in changes}, now)
+        self._lag_bytes += self.changed_bytes
+        if not may_lag or self._is_store_due(now):
+            for number, fenced_at in self.touched.items():
+                self.partitions[number].settle()
+                self.partitions[number].add_checkpoints(batch, fenced_at)
+            batch.writes = self.buffer.cut()
+            self.touched, self.must_store, self._lag_bytes = {}, False, 0
         self._forget_changes()
         return changes, batch
 
+    def _is_store_due(self, now: float) -> bool:
+        if self.must_store or self._lag_bytes >= _MAX_STORE_LAG_BYTES:
+            return True
+        # By each partition's own age: a copy that is both behind and old is thrown away.
+        ages = (abs(now - self.partitions[number].stored_at) for number in self.touched)
+        return any(age >= STORE_LAG_SECONDS for age in ages)
+
     def _forget_changes(self) -> None:
-        self.changes, self.changed_bytes, self._created, self.touched = {}, 0, set(), set()
+        self.changes, self.changed_bytes, self._created = {}, 0, set()
 
     def flush(self, batch: StoreBatch, written_up_to: Mapping[Part, int]) -> None:
         """`written_up_to` has the offsets just past the transaction's rows, where known."""
+        for (changelog, number), up_to in written_up_to.items():
+            self.partitions[number].note_written(changelog, up_to)
         for part, checkpoint in batch.checkpoints.items():
             partition = self.partitions[part[1]]
-            partition.note_written(part[0], written_up_to.get(part, 0))
             if part in batch.current:
                 checkpoint.offset = partition.offsets[part[0]]
             rows = partition.rows(part[0])
@@ -123,6 +159,7 @@ class PartitionTable:
         self.number = number
         self.state = IndexedRows(table.buffer, f"{number:03}s")
         self.history = IndexedRows(table.buffer, f"{number:03}h")
+        self.young: dict[str, YoungRow] = {}
         self.floor = 0
         # Past the last record of each changelog that is known to be ours, or to have been read.
         self.offsets: dict[Changelog, int] = {"state": 0, "history": 0}
@@ -136,6 +173,7 @@ class PartitionTable:
         return changelog in self._reading
 
     def items(self, changelog: Changelog, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+        self.settle()
         rows = self.rows(changelog)
         return ((key, rows.get(key) or b"") for key in rows.keys(prefix=prefix))
 
@@ -155,6 +193,13 @@ class PartitionTable:
             self.history.clear()  # any that is stored is of another service or cluster
         return doubt
 
+    @property
+    def stored_at(self) -> float:
+        return self._checkpoint("state").current_at
+
+    def move_floor(self, floor: int) -> None:
+        self.floor, self._table.must_store = floor, True  # or the store could be behind the floor
+
     def position(self, changelog: Changelog) -> int:
         return self._checkpoint(changelog).offset
 
@@ -167,7 +212,8 @@ class PartitionTable:
                 rows.replace(key, value, () if value is None else _entries(key, value, changelog))
         checkpoint = self._checkpoint(changelog)
         checkpoint.offset = max(checkpoint.offset, reached)
-        self._table.touched.add(self.number)
+        self._table.touched.setdefault(self.number)
+        self._table.must_store = True
         if checkpoint.offset >= reading.end:
             del self._reading[changelog]
             checkpoint.current_at = reading.began_at
@@ -198,11 +244,15 @@ class PartitionTable:
     # Rows.
 
     def get(self, key: str) -> bytes | None:
+        if (young := self.young.get(key)) is not None:
+            return young.row.encode() if young in self._table.unwritten else young.committed
         value = self.state.get(key)
         return self.history.get(key) if value is None and self._knows_history_of(key) else value
 
     def put(self, key: str, row: Row) -> int:
         """Returns the row's size."""
+        if key in self.young:
+            self._delete_young(key)
         changelog: Changelog = changelog_of(row) if self._table.has_history else "state"
         value = row.encode()
         existed = self._write(changelog, key, value, entries_of(row, changelog))
@@ -212,7 +262,58 @@ class PartitionTable:
             self.delete_from("history", key)
         return len(value)
 
+    def add(self, key: str, draft: Draft, size: int) -> None:
+        """For a key that the table lacks, and a row that needs no index yet. `size` is a guess."""
+        young = self.young[key] = YoungRow(self.number, key, draft, size + _RECORD_BYTES)
+        self._table.unwritten[young] = None
+        self._table.changed_bytes += young.size
+
+    def update(self, key: str, row: Row, size: int) -> None:
+        """As `put`, but a young row stays young."""
+        table = self._table
+        if (young := self.young.get(key)) is None:
+            self.put(key, row)
+            return
+        table.changed_bytes -= young.size if young in table.unwritten else 0
+        young.draft, young.size = row, size + _RECORD_BYTES
+        table.unwritten[young] = None
+        table.changed_bytes += young.size
+
+    def write(self, young: YoungRow) -> None:
+        row, key, table = young.row, young.key, self._table
+        value = row.encode()
+        if table.has_history and changelog_of(row) == "history":
+            self._delete_young(key)
+            self._write("history", key, value, entries_of(row, "history"))
+        else:
+            young.committed = value
+            table.note(("state", self.number), key, value, existed=True)
+            if isinstance(row, Expiring) and row.expires_at is not None:
+                self._settle(self.young.pop(key))
+
+    def settle(self) -> None:
+        """Gives the young rows to the store's buffer, and so to the indexes."""
+        if self.young:
+            self._table.write_young()
+            for young in self.young.values():
+                self._settle(young)
+            self.young = {}
+
+    def _settle(self, young: YoungRow) -> None:
+        self.state.insert(young.key, young.committed or b"", entries_of(young.row, "state"))
+
+    def _delete_young(self, key: str) -> None:
+        young, table = self.young.pop(key), self._table
+        if young in table.unwritten:
+            del table.unwritten[young]
+            table.changed_bytes -= young.size
+        if young.committed is not None:
+            table.note(("state", self.number), key, None, existed=True)
+
     def delete(self, key: str) -> bool:
+        if key in self.young:
+            self._delete_young(key)
+            return True
         return self.delete_from("state", key) or self.delete_from("history", key)
 
     def delete_from(self, changelog: Changelog, key: str) -> bool:
@@ -222,6 +323,8 @@ class PartitionTable:
 
     def move_entry(self, key: str, to: Changelog) -> None:
         """For a journal's entry, which does not say itself whether its run is open."""
+        if key in self.young:
+            self.put(key, self.young[key].row)
         other: Changelog = "history" if to == "state" else "state"
         if self._table.has_history and (value := self.rows(other).get(key)) is not None:
             self._write(to, key, value, [])

@@ -6,7 +6,7 @@ be lost in a takeover, and its work would wait for ever.
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 # The first item is the partition, or None for a timer of the whole worker.
 TimerId = tuple[int | None, str, Hashable]
@@ -35,12 +35,25 @@ class Timers:
     def clear(self, timer: TimerId) -> None:
         self._set.pop(timer, None)
 
+    def clear_kinds(self, partition: int, kinds: Iterable[str], name: Hashable) -> None:
+        timers = self._set
+        for kind in kinds:
+            if (partition, kind, name) in timers:
+                del timers[partition, kind, name]
+
     def when(self, timer: TimerId) -> float | None:
         return self._set[timer][0] if timer in self._set else None
 
     def drop(self, partition: int) -> None:
         self._set = {timer: item for timer, item in self._set.items() if timer[0] != partition}
         self._rebuild()
+
+    def is_due(self, now: float) -> bool:
+        heap = self._heap
+        if not heap or heap[0][0] > now:
+            return False
+        when = self.next_due()
+        return when is not None and when <= now
 
     def next_due(self) -> float | None:
         while self._heap:
@@ -51,8 +64,7 @@ class Timers:
         return None
 
     def fire_next(self, now: float) -> bool:
-        when = self.next_due()
-        if when is None or when > now:
+        if not self.is_due(now):
             return False
         _, _, fire = self._set.pop(heapq.heappop(self._heap)[2])
         fire()

@@ -31,7 +31,13 @@ def span_of_work(row: WorkRow) -> Span:
 
 def span_of_call(call: CallRow) -> Span:
     """From the call's start to its end, over all its attempts."""
-    return _of_call(call.request.call_id, call.started_at, call.traceparent)
+    return _below(call.traceparent, _id_of_call(call))
+
+
+def traceparent_of_call(call: CallRow) -> str:
+    """As `span_of_call(call).traceparent`, which every request needs."""
+    above = call.traceparent
+    return f"{above[:36]}{_id_of_call(call)}{above[52:]}"
 
 
 @lru_cache(_REMEMBERED)
@@ -45,9 +51,8 @@ def _of_work(work: tuple[str, str, float], again: int, is_run: bool, parent: str
     return Span((name + digest(name))[:32], own_id, first_revision, _SAMPLED)
 
 
-@lru_cache(_REMEMBERED)
-def _of_call(call_id: str, started_at: float, parent: str) -> Span:
-    return _below(parent, digest(call_id, started_at)[:16])
+def _id_of_call(call: CallRow) -> str:
+    return digest(call.request.call_id, call.started_at)[:16]
 
 
 def _below(traceparent: str, own_id: str) -> Span:

@@ -12,7 +12,7 @@ from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Countable, Counted, Notice, Observation
 from callmesh.core.state.table import Table
 from callmesh.core.state.timers import TimerId, Timers
-from callmesh.protocol.events import Event
+from callmesh.protocol.events import Draft, draft_event, event_records
 from callmesh.protocol.letters import DeadLetter, FailedCall
 from callmesh.protocol.limits import MAX_LETTER_BYTES
 from callmesh.protocol.messages import Failure, Request, secret_fields_in
@@ -22,6 +22,10 @@ from callmesh.protocol.registry import entry_partition
 from callmesh.protocol.secrets import SecretFields, joined
 from callmesh.service import Service
 from callmesh.settings import DEFAULT_WINDOW
+
+# Nearly all events. Their size is estimated, so that they can be encoded together later.
+_OF_KNOWN_SIZE = "called", "started", "ended"
+_EVENT_BYTES = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,15 +125,37 @@ class World:
     def secret_fields_of(self, capability: str, known: SecretFields | None) -> SecretFields | None:
         """Whoever sent a value may have had no type for it. The service that takes it has one."""
         if own := self.service._definition(capability):
-            return joined(known, own.capability._secrets)
-        server = self.directory.find(capability)
-        return joined(known, server.secrets if server else None)
+            served = own.capability._secrets
+        else:
+            served = server.secrets if (server := self.directory.find(capability)) else None
+        return known if served is None else joined(known, served)
 
     def event(self, kind: str, request: Request, *, eager: bool = False, **details: Any) -> None:
-        event = Event.about(request, kind, self.service.name, self.now, **details)
-        event.hide(self.layout.secrets)
-        record = event.record(self.topics, self.layout.event_partitions)
-        (self.effects.eager_events if eager else self.effects.records).append(record)
+        event = draft_event(request, kind, self.service.name, self.now, **details)
+        if eager:
+            self.effects.eager_drafts.append(event)
+        elif kind in _OF_KNOWN_SIZE and "failure" not in event:
+            self.effects.drafts.append(event)
+            shown = event.get("input") or event.get("output") or ""
+            # A quote in the preview is escaped again, and so doubled.
+            self._size.record_bytes += _EVENT_BYTES + 2 * len(shown)
+        else:
+            self.write_events()
+            (record,) = self._records_of([event])
+            self.effects.events.append(record)
+            self._size.record_bytes += record.size
+
+    def write_events(self) -> None:
+        effects = self.effects
+        if effects.drafts:
+            effects.events += self._records_of(effects.drafts)
+            effects.drafts = []
+        if effects.eager_drafts:
+            effects.eager_events += self._records_of(effects.eager_drafts)
+            effects.eager_drafts = []
+
+    def _records_of(self, events: list[Draft]) -> list[Record]:
+        return event_records(events, self.topics, self.layout.event_partitions, self.layout.secrets)
 
     def reject_record(
         self, record: Record, failure: Failure, capability: str | None, secret_fields: list[str]

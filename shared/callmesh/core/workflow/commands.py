@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from callmesh.core.workflow.run_values import Misreading
+from callmesh.core.workflow.run_values import RULES, Misreading, to_record
 from callmesh.definitions import Topic
 from callmesh.protocol.base import Usage
 from callmesh.protocol.messages import Outcome, Request
 from callmesh.protocol.names import digest
 from callmesh.protocol.retry import Retry
-from callmesh.protocol.rows import CallRow
+from callmesh.protocol.rows import CallRow, Reaction
 from callmesh.protocol.secrets import SecretFields, hide
 from callmesh.protocol.value_types import ValueType
-from callmesh.protocol.values import clip
+from callmesh.protocol.values import Json, canonical_json, clip
 
 _DIGEST_SCHEME = 1
 _COMMANDS_SHOWN = 8
@@ -40,22 +40,26 @@ class Block:
     lifts: bool = False  # the budgets outside it do not apply
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StartCall:
     call_id: str
     choices: list[str]
-    input: Any
+    input: Json
     timeout: float | None
     retry: Retry
     blocks: tuple[Block, ...]
     spent: Usage
     watched: bool
-    # The capability and the input. Timeouts, retries and budgets can be tuned under open runs.
-    canonical: str
+    essence: Any  # the input's JSON data, without default values
     secrets: SecretFields | None = None
     previewed: bool = True  # its event shows the start of its input
     paced: bool = False  # its request waits for a later transaction
     again: bool = False  # an earlier revision of the run has made this call
+
+    @property
+    def canonical(self) -> str:
+        """Timeouts, retries and budgets are left out, so they can be tuned under open runs."""
+        return f"call {self.choices[0]} {canonical_json(self.essence)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +122,7 @@ class Note(NamedTuple):
     data: Any = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ending:
     outcome: Outcome
     failed_at: int | None = None
@@ -126,7 +130,7 @@ class Ending:
     memory_after: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
     commands: list[Command]
     notes: list[Note]
@@ -135,18 +139,35 @@ class Step:
     misreadings: list[Misreading]
     secrets: Set[str]
 
+    def reaction(self, revision: int) -> Reaction:
+        texts = [command.canonical for command in self.commands]
+        shown = [_show(text, self.secrets) for text in texts[:_COMMANDS_SHOWN]]
+        if more := len(texts) - len(shown):
+            shown.append(f"and {more} more")
+        return Reaction(
+            digest=_digest_of(texts),
+            commands=shown,
+            wake_at=self.wake_at,
+            revision=revision,
+            rules=RULES,
+            unread=to_record(self.misreadings) if self.misreadings else None,
+        )
+
     @property
     def digest(self) -> str:
-        return f"{_DIGEST_SCHEME}:{digest(*(command.canonical for command in self.commands))}"
+        return _digest_of([command.canonical for command in self.commands])
 
     @property
-    def shown(self) -> list[str]:
-        shown = [_show(command, self.secrets) for command in self.commands[:_COMMANDS_SHOWN]]
-        more = len(self.commands) - len(shown)
-        return [*shown, f"and {more} more"] if more else shown
+    def reaction_bytes(self) -> int:
+        """About how many its reaction takes in a row."""
+        return 2 * _SHOWN_BYTES * (1 + min(len(self.commands), _COMMANDS_SHOWN))
 
 
-def _show(command: Command, secrets: Set[str]) -> str:
-    text = clip(hide(command.canonical, secrets), _SHOWN_BYTES)
+def _digest_of(commands: list[str]) -> str:
+    return f"{_DIGEST_SCHEME}:{digest(*commands)}"
+
+
+def _show(command: str, secrets: Set[str]) -> str:
+    text = clip(hide(command, secrets) if secrets else command, _SHOWN_BYTES)
     # Inputs that differ past the cut must still look different.
-    return text if text == command.canonical else f"{text} #{digest(command.canonical)[:6]}"
+    return text if text == command else f"{text} #{digest(command)[:6]}"

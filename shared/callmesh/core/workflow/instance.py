@@ -20,7 +20,6 @@ from pydantic_core import to_json
 
 from callmesh.capability import Capability, as_capability
 from callmesh.core.outside import output_of, refusal_of
-from callmesh.core.state.traces import span_of_work
 from callmesh.core.workflow.commands import (
     Ask,
     Awaited,
@@ -59,7 +58,17 @@ from callmesh.protocol.rows import (
 )
 from callmesh.protocol.secrets import hide, hide_within, hides_all_text
 from callmesh.protocol.value_types import ANY, ValueType, export, holds_a_secret
-from callmesh.protocol.values import BadValue, OverLimit, canonical, clip, encode_value
+from callmesh.protocol.values import (
+    BadValue,
+    Json,
+    OverLimit,
+    canonical,
+    canonical_json,
+    clip,
+    clip_traceback,
+    encode_value,
+    essence_of,
+)
 from callmesh.workflow_context import WorkflowContext
 
 _MEMORY = ValueType[dict[str, Any]](dict[str, JsonValue])
@@ -80,7 +89,7 @@ class Instance:
         # With the time, so that an id used again after its window gets new child ids.
         self.seed = digest(row.request.capability, row.request.call_id, row.accepted_at)
         self.loop = RunLoop()
-        self.loop.run = row.request, span_of_work(row)
+        self.loop.run = row
         self._values = RunValues()
         self.loop.secrets = self._values.secrets
         self.memory: dict[str, Any] = {}
@@ -144,20 +153,20 @@ class Instance:
         on_delay: Callable[[Delayed], object] | None,
     ) -> Any:
         call_id = self._next_id()
-        data, text, size = self._prepare(capability, value, call_id)
+        written, essence = self._prepare(capability, value, call_id)
         command = StartCall(
-            call_id=call_id,
-            choices=list(dict.fromkeys([capability.name, *fallbacks])),
-            input=data,
-            timeout=timeout,
-            retry=retry,
-            blocks=_BLOCKS.get(),
-            spent=self._spent(),
-            watched=on_delay is not None,
-            canonical=f"call {capability.name} {text}",
-            secrets=capability._secrets,
-            previewed=self._has_room_for_event(min(size, limits.MAX_PREVIEW_BYTES)),
-            paced=self._step_bytes > _MAX_BYTES_SENT_AT_ONCE,
+            call_id,
+            list(dict.fromkeys([capability.name, *fallbacks])) if fallbacks else [capability.name],
+            written,
+            timeout,
+            retry,
+            _BLOCKS.get(),
+            self._spent(),
+            on_delay is not None,
+            essence,
+            capability._secrets,
+            self._has_room_for_event(min(len(written.text), limits.MAX_PREVIEW_BYTES)),
+            self._step_bytes > _MAX_BYTES_SENT_AT_ONCE,
         )
         kept = self._done_before(command)
         if kept:  # under its old id, which is the agent's idempotency key
@@ -171,15 +180,15 @@ class Instance:
         self, capability: Capability[Any, Any], value: Any, call_id: str | None, retry: Retry
     ) -> str:
         own_id = self._next_id()
-        data, text, _ = self._prepare(capability, value, own_id)
+        written, essence = self._prepare(capability, value, own_id)
         request = Request(
             capability=capability.name,
             call_id=call_id or own_id,
-            input=data,
+            input=written.data,
             retry=retry,
             secrets=capability._secrets,
         )
-        command = Detach(request, f"start {capability.name} {text}")
+        command = Detach(request, f"start {capability.name} {canonical_json(essence)}")
         if kept := self._done_before(command):
             return kept.call_id
         self._commands[own_id] = command
@@ -192,7 +201,7 @@ class Instance:
                 "list it in the workflow's publishes=[...]"
             )
         own_id, what = self._next_id(), f"the value for {topic.name}"
-        encoded = to_json(self._values.encode(partial(export, value, what)))
+        encoded = self._values.encode(lambda: Json.of(export(value, what))).text
         if holds_a_secret(value):
             warnings.warn(f"a value on {topic.name} holds a secret in clear", stacklevel=3)
         key = key or self.request.key or self.request.call_id
@@ -227,7 +236,7 @@ class Instance:
         kept = self._done_before(command)
         ended = (kept and kept.outcome) or await self._send(command, f"to queue {queue}")
         given = output_of(as_capability(f"ask:{queue}"), call_id, ended)
-        value = self._values.decode(wanted, given["value"], "the answer")
+        value = self._values.decode(wanted, Json.of(given["value"]), "the answer")
         return value, given["by"], given["comment"]
 
     async def catalog(self, allow: list[str]) -> Any:
@@ -258,7 +267,7 @@ class Instance:
             while self._signals[name]:
                 try:
                     data = self._signals[name].popleft()
-                    return self._values.decode(wanted, data, f"signal {name}")
+                    return self._values.decode(wanted, Json.of(data), f"signal {name}")
                 except BadValue as error:
                     self.note(f"passed over: {error}")
             arrived = self.loop.create_future()
@@ -320,21 +329,23 @@ class Instance:
 
     def _prepare(
         self, capability: Capability[Any, Any], value: Any, call_id: str
-    ) -> tuple[Any, str, int]:
-        """The input's JSON data, its fingerprint, and its size."""
-        what, takes = f"the input of {capability.name}", capability._input
+    ) -> tuple[Json, Any]:
+        """The input, and what a replay must give again."""
+        what, takes = capability._the_input, capability._input
         try:
             valid = takes.validate(value, what)
-            data = self._values.encode(partial(takes.encode, valid, what, given=value))
-            text, size = canonical(takes.adapter, valid), len(to_json(data))
-            self._make_room(size, by_first_rules=len(text))
+            written = self._values.encode(takes.write, valid, what, value)
+            essence, size = essence_of(takes.adapter, valid), len(written.text)
+            is_old = self._values.rules == FIRST_RULES
+            self._make_room(size, by_first_rules=len(canonical_json(essence)) if is_old else 0)
         except BadValue as error:
             raise refusal_of(capability, call_id, error) from None
-        self._values.note_secrets(data, takes.shape.secret_fields)
-        return data, text, size
+        if capability._secrets:
+            self._values.note_secrets(written.data, takes.shape.secret_fields)
+        return written, essence
 
     def _make_room(self, size: int, *, by_first_rules: int) -> None:
-        if self.is_under_first_rules:
+        if self._values.rules == FIRST_RULES:
             size = by_first_rules
         for name, count, limit in (
             ("calls deep", self.request.depth + 1, limits.MAX_CALL_DEPTH),
@@ -375,7 +386,8 @@ class Instance:
     def _deliver(self, cause: Start | CallEnded | Delayed | Kept | Signalled | Interrupted) -> None:
         match cause:
             case Start():
-                self._memory_before, self.memory = cause.memory, copy.deepcopy(cause.memory)
+                self._memory_before = cause.memory
+                self.memory = copy.deepcopy(cause.memory) if cause.memory else {}
                 self._main = self.loop.create_task(self._run())
             case CallEnded():
                 self._end_call(cause)
@@ -417,14 +429,14 @@ class Instance:
             if not waiting[1].done():
                 waiting[1].set_result(ended)
 
-    async def _run(self) -> Any:
+    async def _run(self) -> Json:
         capability = self._definition.capability
-        what = f"the input of {capability.name}"
-        value = self._values.decode(capability._input, self.request.input, what)
+        given = self.request.input_json
+        value = self._values.decode(capability._input, given, capability._the_input)
         output = await self._definition.handler(WorkflowContext(self), value)
         # A record's run has no caller with the type: its output is for whoever reads the topic.
         encode = capability._export_output if self.request.source else capability._encode_output
-        return self._values.encode(partial(encode, output))
+        return self._values.encode(encode, output)
 
     # The end.
 
@@ -433,7 +445,8 @@ class Instance:
             return None
         if self._main_ended_at is None:
             self._main_ended_at = self._entry
-            self.loop.turn(self._cancel_leftovers)
+            if self.loop.tasks:
+                self.loop.turn(self._cancel_leftovers)
         # As in asyncio.run, the tasks left behind get to finish their `finally` blocks.
         if self.loop.tasks:
             return None
@@ -446,7 +459,8 @@ class Instance:
             memory = self._encode_memory()
         except BadValue as bad:
             return self._raised(bad, self._main_ended_at)
-        outcome = Outcome(output=self._main.result(), usage=self.usage)
+        outcome = Outcome(usage=self.usage)
+        outcome.output_json = self._main.result()
         return Ending(outcome, memory_before=self._memory_before, memory_after=memory)
 
     def _cancel_leftovers(self) -> None:
@@ -465,7 +479,9 @@ class Instance:
         )
 
     def _failed(self, entry: int, failure: Failure, trace: str | None = None) -> Ending:
-        outcome = Outcome(failure=failure, usage=self.usage, traceback=trace)
+        outcome = Outcome(
+            failure=failure, usage=self.usage, traceback=trace and clip_traceback(trace)
+        )
         return Ending(outcome, max(entry, self.sealed_at))
 
 

@@ -5,11 +5,21 @@ finds a journal's length and its place in it from that alone, so a gap would cut
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.workflow.commands import Step
 from callmesh.protocol.limits import MAX_JOURNAL_BYTES, MAX_JOURNAL_ENTRIES
 from callmesh.protocol.names import Changelog
-from callmesh.protocol.rows import Cause, EntryRow, Interrupted, entry_key
+from callmesh.protocol.rows import (
+    CallEnded,
+    Cause,
+    EntryRow,
+    Interrupted,
+    Start,
+    TimerFired,
+    entry_key,
+)
 
 _MAX_MOVED_BYTES = 1_000_000
 
@@ -19,15 +29,19 @@ class Journal:
 
     __slots__ = ("_last_at", "_run_key", "_state", "delivered", "length", "size", "wake_at")
 
-    def __init__(self, state: PartitionState, run_key: str) -> None:
+    def __init__(self, state: PartitionState, run_key: str, *, is_new: bool = False) -> None:
         self._state = state
         self._run_key = run_key
-        self._scan()
+        self._forget()
+        if not is_new:
+            self._scan()
 
-    def _scan(self) -> None:
-        self.length = self.size = 0
+    def _forget(self) -> None:
+        self.length = self.size = self.delivered = 0
         self._last_at = 0.0
         self.wake_at: float | None = None
+
+    def _scan(self) -> None:
         while value := self._state.table.get(entry_key(self._run_key, self.length)):
             self.size += len(value)
             self.length += 1
@@ -61,6 +75,8 @@ class Journal:
         return any(isinstance(entry.cause, Interrupted) for entry in self.read(0, self.length))
 
     def over_limit(self) -> str | None:
+        if self.length < MAX_JOURNAL_ENTRIES and self.size < MAX_JOURNAL_BYTES:
+            return None
         for what, count, limit in (
             ("entries", self.length, MAX_JOURNAL_ENTRIES),
             ("bytes", self.size, MAX_JOURNAL_BYTES),
@@ -85,6 +101,19 @@ class Journal:
         if entry.reaction is not None:
             self.delivered, self.wake_at = number + 1, entry.reaction.wake_at
 
+    def write_delivered(self, entry: EntryRow, step: Step, revision: int) -> None:
+        """For the next entry. Its reaction is worked out only if its row comes to be written."""
+        number, size = self.delivered, _size_of(entry.cause)
+        if size is None or number < self.length:
+            self.write(number, _with_reaction(entry, step, revision))
+            return
+        size += step.reaction_bytes
+        draft = partial(_with_reaction, entry, step, revision)
+        self._state.table.add(entry_key(self._run_key, number), draft, size)
+        self.length = self.delivered = number + 1
+        self.size, self.wake_at = self.size + size, step.wake_at
+        self._last_at = max(self._last_at, entry.at)
+
     def append(self, cause: Cause) -> None:
         self.write(self.length, self.next_entry(cause))
 
@@ -102,4 +131,21 @@ class Journal:
 
     def truncate(self, length: int) -> None:
         self._state.delete_entries(self._run_key, length)
+        self._forget()
         self._scan()
+
+    def delete(self) -> None:
+        for number in range(self.length):
+            self._state.table.delete(entry_key(self._run_key, number))
+
+
+def _with_reaction(entry: EntryRow, step: Step, revision: int) -> EntryRow:
+    entry.reaction = step.reaction(revision)
+    return entry
+
+
+def _size_of(cause: Cause) -> int | None:
+    """Of its value. None where only encoding it would tell."""
+    if type(cause) is CallEnded and cause.failure is None:
+        return len(cause.output_json.text)
+    return 0 if type(cause) is TimerFired or (type(cause) is Start and not cause.memory) else None

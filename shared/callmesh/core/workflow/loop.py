@@ -6,13 +6,13 @@ import heapq
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Set
+from contextlib import suppress
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from callmesh.core.state.traces import Span
 from callmesh.core.workflow.anyio_support import forget_tasks, repeats_a_cancellation
-from callmesh.protocol.messages import Request
+from callmesh.protocol.rows import RunRow
 
 MAX_CALLBACKS_PER_TURN = 500_000
 _MAX_CLOSES = 100
@@ -75,12 +75,12 @@ class RunLoop(_Loop):  # type: ignore[misc]
         self.headway = 0
         self.dead = False
         # For logs: whose loop this is, and whether it has taken this turn before.
-        self.run: tuple[Request, Span] | None = None
+        self.run: RunRow | None = None
         self.replaying = False
         self.secrets: Set[str] = frozenset()
         # Held strongly: a task that the collector closed would run `finally` inside another run.
         self.tasks: dict[asyncio.Task[Any], bool] = {}  # and whether each is protected
-        self._ready: deque[asyncio.Handle] = deque()
+        self._ready: deque[Any] = deque()  # of asyncio's handles
         self._cancellations: dict[object, int] = {}
         self._next_turn: list[asyncio.Handle] = []
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
@@ -89,15 +89,27 @@ class RunLoop(_Loop):  # type: ignore[misc]
     def turn(self, action: Callable[[], object] | None = None) -> None:
         """Does `action` on this loop, then runs until everything is blocked."""
         self.headway += 1
+        ready = self._ready
         if action is not None:
-            self.call_soon(action, context=self._context)
-        self._ready += self._next_turn
-        self._next_turn, self._cancellations = [], {}
-        with self._running():
+            ready.append(asyncio.Handle(action, (), self, self._context))
+        if self._cancellations:
+            ready += self._next_turn
+            self._next_turn, self._cancellations = [], {}
+        outer, host_task = self._enter()
+        try:
             for _ in range(MAX_CALLBACKS_PER_TURN):
-                if not self._ready:
+                if not ready:
                     return
-                self._run(self._ready.popleft())
+                handle = ready.popleft()
+                try:
+                    if not handle._cancelled:
+                        handle._context.run(handle._callback, *handle._args)
+                except Stuck:
+                    raise
+                except BaseException:
+                    pass  # such as SystemExit: its task has ended, and the worker must not
+        finally:
+            _leave(outer, host_task)
         raise Stuck(f"it ran {MAX_CALLBACKS_PER_TURN:,} callbacks without waiting for anything")
 
     @property
@@ -124,38 +136,27 @@ class RunLoop(_Loop):  # type: ignore[misc]
         """Drops every task. Their `finally` blocks run here, where they can start nothing."""
         self.dead = True
         if self.tasks:
-            with self._running():
+            outer, host_task = self._enter()
+            try:
                 for task in list(self.tasks):
                     self._context.run(_close_coroutine, task)
+            finally:
+                _leave(outer, host_task)
             forget_tasks(self.tasks)
         self.tasks.clear()
         self._ready.clear()
         self._next_turn.clear()
         self._timers.clear()
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _enter(self) -> tuple[Any, Any]:
+        """Becomes the running loop. Returns the one that was, and its task, for `_leave`."""
         outer = asyncio._get_running_loop()
         # Python 3.14 allows one current task in a thread, so the host's task steps aside.
         host_task = asyncio.current_task(outer) if outer else None
         if outer and host_task:
             asyncio._leave_task(outer, host_task)
         asyncio._set_running_loop(self)
-        try:
-            yield
-        finally:
-            asyncio._set_running_loop(outer)
-            if outer and host_task:
-                asyncio._enter_task(outer, host_task)
-
-    def _run(self, handle: asyncio.Handle) -> None:
-        try:
-            if not handle.cancelled():
-                handle._run()
-        except Stuck:
-            raise
-        except (SystemExit, KeyboardInterrupt):
-            pass  # the task has ended with it, and it must not end the worker
+        return outer, host_task
 
     def time(self) -> float:
         return self.now
@@ -184,8 +185,9 @@ class RunLoop(_Loop):  # type: ignore[misc]
                 else "as_completed starts coroutines in an order that cannot be replayed: "
                 "wrap each in asyncio.create_task first"
             )
-        given = {name: options[name] for name in ("name", "context") if options.get(name)}
-        task = _Task(coro, self, **given)
+        if options:
+            options = {name: options[name] for name in ("name", "context") if options.get(name)}
+        task = _Task(coro, self, **options)
         self.tasks[task] = PROTECTED.get()
         task.add_done_callback(self._task_done)
         return task
@@ -197,7 +199,7 @@ class RunLoop(_Loop):  # type: ignore[misc]
         handle = asyncio.Handle(callback, args, self, context)
         if self.dead:
             return handle
-        if repeats_a_cancellation(callback):
+        if type(callback) is MethodType and repeats_a_cancellation(callback):
             count = self._cancellations[callback] = self._cancellations.get(callback, 0) + 1
             # A task that outlasts these is waiting for a call, and no reply can come in this turn.
             if count > _MAX_CANCELLATIONS_PER_SCOPE:
@@ -218,7 +220,7 @@ class RunLoop(_Loop):  # type: ignore[misc]
             raise ValueError("a timer's time cannot be NaN")
         handle = asyncio.TimerHandle(when, callback, args, self, context)
         if not self.dead and when < _NEVER:
-            heapq.heappush(self._timers, (max(when, 0.0), next(self.numbers), handle))
+            heapq.heappush(self._timers, (max(float(when), 0.0), next(self.numbers), handle))
         return handle
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
@@ -236,6 +238,12 @@ for _name in (
     *("sock_sendall", "subprocess_exec", "subprocess_shell"),
 ):
     setattr(RunLoop, _name, _no_io(_name))
+
+
+def _leave(outer: Any, host_task: Any) -> None:
+    asyncio._set_running_loop(outer)
+    if outer and host_task:
+        asyncio._enter_task(outer, host_task)
 
 
 def _close_coroutine(task: asyncio.Task[Any]) -> None:

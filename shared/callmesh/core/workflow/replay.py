@@ -139,7 +139,7 @@ def _try_out(service: Service, row: RunRow, entries: list[EntryRow]) -> list[Mis
             raise CannotContinue(f"service {service.name} has no such workflow")
         values, what = RunValues(), f"the input of {row.request.capability}"
         with suppress(BadValue):
-            values.decode(definition.capability._input, row.request.input, what)
+            values.decode(definition.capability._input, row.request.input_json, what)
         return values.take_misreadings()
     with closing(new_instance(service, row, entries[0])) as instance:
         found = replay(instance, entries)
@@ -160,7 +160,7 @@ def _was_never_read(misreading: Misreading, deployed: Registration | None) -> bo
 
 
 def _difference(number: int, entry: EntryRow, recorded: Reaction, step: Step) -> str:
-    now = step.shown
+    now = step.reaction(recorded.revision).commands
     if step.ending is not None:
         failure = step.ending.outcome.failure
         now = [*now, f"fail with {failure.message}" if failure else "return"]

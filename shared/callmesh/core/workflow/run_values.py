@@ -16,7 +16,7 @@ from callmesh.protocol.names import digest
 from callmesh.protocol.secrets import add_secrets
 from callmesh.protocol.unread import unread_keys
 from callmesh.protocol.value_types import ValueType, WouldChange
-from callmesh.protocol.values import BadValue
+from callmesh.protocol.values import BadValue, Json
 
 T = TypeVar("T")
 
@@ -43,27 +43,28 @@ class RunValues:
         self.secrets: set[str] = set()
         self._misreadings: dict[tuple[str, str | None], Misreading] = {}
 
-    def encode(self, encode: Callable[[], Any]) -> Any:
+    def encode(self, encode: Callable[..., Json], *given: Any) -> Json:
         try:
-            return encode()
+            return encode(*given)
         except WouldChange as refusal:
             if self.rules == FIRST_RULES:
-                return refusal.data
+                return Json.of(refusal.data)
             raise
 
-    def decode(self, value_type: ValueType[T], data: Any, what: str) -> T:
-        self.note_secrets(data, value_type.shape.secret_fields)
+    def decode(self, value_type: ValueType[T], given: Json, what: str) -> T:
+        data, shape = given.data, value_type.shape
+        if shape.secret_fields:
+            self.note_secrets(data, shape.secret_fields)
         try:
-            value = value_type.decode(data, what)
+            value = value_type.read(given, what)
         except BadValue as error:
             self._misreadings[what, None] = Misreading(what, None, str(error))
             raise
-        optional_keys = value_type.shape.has_optional_keys
-        for key, beside_a_default in unread_keys(data, value, optional_keys=optional_keys):
+        if type(data) not in (dict, list):
+            return value
+        for key, has_default in unread_keys(data, value, optional_keys=shape.has_optional_keys):
             problem = f"{what} has {key}, which its type does not read: was the field renamed?"
-            self._misreadings[what, key] = Misreading(
-                what, key, problem if beside_a_default else None
-            )
+            self._misreadings[what, key] = Misreading(what, key, problem if has_default else None)
         return value
 
     def note_secrets(self, data: Any, fields: Collection[str]) -> None:
