@@ -18,6 +18,7 @@ C = TypeVar("C")
 
 BAD_PROPERTY = "a Kafka property is wrong"
 _METADATA_SECONDS = 5.0
+_ANY_PARTITION = -1
 _SILENCE_MS = 6000  # the least session timeout that a broker allows by default
 
 # librdkafka's own lines would bury our one clear one. `-X log_level=7` brings them back.
@@ -182,18 +183,14 @@ def produce(
     record: Record,
     on_delivery: Callable[[KafkaError | None, Message], None] | None = None,
 ) -> None:
-    options: dict[str, Any] = {}
-    if record.partition is not None:
-        options["partition"] = record.partition
-    if record.headers:
-        options["headers"] = list(record.headers)
-    if on_delivery is not None:
-        options["on_delivery"] = on_delivery
+    topic, partition, key, value, headers, _, _ = record
+    given: Any = topic, value, key, _ANY_PARTITION if partition is None else partition, on_delivery
+    options: Any = {"headers": list(headers)} if headers else {}
     try:
-        producer.produce(record.topic, record.value, record.key, **options)
+        producer.produce(*given, **options)
     except KafkaException as error:
         if error.args[0].code() != KafkaError._UNKNOWN_PARTITION:
             raise
         # The topic may have been resized, which the producer would notice only in five minutes.
         producer.list_topics(record.topic, _METADATA_SECONDS)
-        producer.produce(record.topic, record.value, record.key, **options)
+        producer.produce(*given, **options)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -49,7 +50,7 @@ class Committer:
     def commit(
         self,
         batch: Transaction,
-        eager_replies: Receipt,
+        eager: Receipt,
         generation: Any,
         timeout: float | None = None,
     ) -> dict[Part, int]:
@@ -63,9 +64,10 @@ class Committer:
         if not timeout <= self._timeout < 2 * timeout:
             self._timeout = timeout
             self._new_producer()
-        # 1. A row may say that a request is answered only once its reply is safe.
-        eager_replies.wait()
-        records, substitutes = self._outbox.sort(batch.events + batch.records)
+        # 1. A row may say that a request is answered, or sent early, only once that is so.
+        eager.wait()
+        records, substitutes = self._outbox.sort(batch.records)
+        records += batch.events
         outside_replies, more_substitutes = self._outbox.sort(batch.outside_replies)
         substitutes += more_substitutes
         records += [substitute.record for substitute in substitutes]
@@ -119,13 +121,19 @@ class Committer:
         for record in records:
             self._produce(record)
         self._written_up_to = {}
-        last_keys = {(changelog, number): key for changelog, number, key in rows}
+        by_part: defaultdict[Part, list[tuple[str, bytes | None]]] = defaultdict(list)
         for (changelog, number, key), value in rows.items():
-            record, part = (
-                Record(self._topic(changelog), number, key.encode(), value),
-                (changelog, number),
-            )
-            self._produce(record, partial(self._note_end, part) if last_keys[part] == key else None)
+            by_part[changelog, number].append((key, value))
+        for part, changes in by_part.items():
+            topic, number = self._topic(part[0]), part[1]
+            *others, (last_key, last_value) = changes
+            for key, value in others:
+                try:  # most of a batch is rows, so they take the shortest way
+                    self._producer.produce(topic, value, key, number)
+                except (BufferError, KafkaException):
+                    self._produce(Record(topic, number, key.encode(), value))
+            last = Record(topic, number, last_key.encode(), last_value)
+            self._produce(last, partial(self._note_end, part))
 
     def _send_offsets(
         self, offsets: dict[Place, int], floors: dict[int, int], generation: Any
@@ -179,11 +187,12 @@ class Committer:
         return denied(f"Write topic {topic}" if topic else f"commit ({error.str()})")
 
     def _produce(self, record: Record, on_delivery: Any = None) -> None:
-        deadline = time.monotonic() + self._step_seconds
+        deadline = None
         while True:
             try:
                 return produce(self._producer, record, on_delivery)
             except BufferError:
+                deadline = deadline or time.monotonic() + self._step_seconds
                 if time.monotonic() > deadline:
                     raise
                 self._producer.poll(0.05)

@@ -93,10 +93,12 @@ class Connection:
         self.origins = self._origins(found)
         if any(cluster.ends(state.places).values()):
             self._check_not_grown()
-        self.sender = Sender(self.clients)
-        self.event_sender = Sender(self.clients, _EVENT_LINGER_MS)
+        self.sender = Sender(
+            self.clients, int(__import__("os").environ.get("LINGER", 0)), prompt=False
+        )
+        self.event_sender = Sender(self.clients, _EVENT_LINGER_MS, prompt=False)
         # Someone may be reading along, and the last words should come before the call's end.
-        self.stream_sender = Sender(self.clients)
+        self.stream_sender = Sender(self.clients, prompt=False)
         self.destinations = Destinations(cluster, found, self.inputs)
         self.outbox = Outbox(
             service.name, self.layout, self.destinations, self.sender, partial(Sender, self.clients)
@@ -138,7 +140,7 @@ class Connection:
         self._read_registry()
 
     def send_heartbeat(self, open_breakers: list[str], overflowing: list[str]) -> None:
-        self.sender.send_and_forget(self.pulse.beat(time.time(), open_breakers, overflowing))
+        self.sender.send_and_forget([self.pulse.beat(time.time(), open_breakers, overflowing)])
 
     def flush(self) -> None:
         self.outbox.close()

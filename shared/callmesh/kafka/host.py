@@ -26,8 +26,9 @@ from callmesh.kafka.writer import Abandoned, Writer
 from callmesh.monitoring.monitor import Monitor
 from callmesh.protocol.events import Draft, event_records
 from callmesh.protocol.letters import DeadLetter
-from callmesh.protocol.messages import Outcome
+from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record
+from callmesh.protocol.rows import JobRow
 from callmesh.runtime.handlers import Handlers
 from callmesh.runtime.logs import warn
 from callmesh.runtime.resources import Resources
@@ -74,6 +75,7 @@ class Host:
             time.time,
             self._send_event,
             self._on_finished,
+            self._on_relayed,
             monitor.enter if monitor.is_tracing else None,
         )
         self._loop = asyncio.get_running_loop()
@@ -81,9 +83,10 @@ class Host:
         self._reading_history: asyncio.Task[None] | None = None
         self._unchecked = RecordQueue()  # input, until its topic's id has been checked
         self._check_wanted = asyncio.Event()
+        self._started: list[Draft] = []  # they go out together, with the next turn's effects
         self._pump_scheduled = False
         self._pumped_at, self._stall_seconds = time.time(), connection.clients.session_seconds / 2
-        self._eager_replies = Receipt()  # those sent since the last cut
+        self._eager = Receipt()  # those sent since the last cut
         self._dirty, self._urgent = asyncio.Event(), asyncio.Event()
         self._committing = asyncio.Lock()
         self._writer = Writer(connection)
@@ -143,6 +146,7 @@ class Host:
         self.wake()
 
     def on_tick(self) -> None:
+        self.handlers.relay_events(time.time() - TICK_SECONDS)
         self.wake()
 
     def on_registry(self, records: list[Record]) -> None:
@@ -153,6 +157,9 @@ class Host:
     def _on_finished(self, execution: str, outcomes: list[Outcome]) -> None:
         self.node.on_finished(execution, outcomes)
         self.wake()
+
+    def _on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool) -> None:
+        self.node.on_relayed(row, events, are_last, time.time())
 
     @property
     def _directory(self) -> Directory:
@@ -228,7 +235,7 @@ class Host:
         log.warning("recovering: %s", cause_of(error))
         self.monitor.metrics.note_recovery()
         self._writer.abandon()
-        self._assignment, self._eager_replies = None, Receipt()
+        self._assignment, self._eager = None, Receipt()
         try:
             self.node.recover(cause_of(error), time.time())
         except Exception as failure:
@@ -315,6 +322,7 @@ class Host:
         due = self.node.next_due()
         if self._alarm is not None:
             self._alarm.cancel()
+            self._alarm = None
         if due is not None and (seconds := due - time.time()) < TICK_SECONDS:
             self._alarm = self._loop.call_later(max(seconds, _LEAST_ALARM_SECONDS), self.wake)
 
@@ -322,16 +330,16 @@ class Host:
 
     def _carry_out(self) -> None:
         effects, connection = self.node.take_effects(), self.connection
-        for record in effects.eager_events:
-            connection.event_sender.send_and_forget(record)
-        for record in effects.announcements:
-            connection.sender.send_and_forget(record)
+        connection.sender.send_and_forget(effects.announcements)
         for record in effects.eager:
             known = connection.destinations.is_known(record)
-            if not (known and connection.sender.send_counted(record, self._eager_replies)):
+            if not (known and connection.sender.send_counted(record, self._eager)):
                 self.node.send_in_transaction([record])
         for begin in effects.begin:
             self.handlers.begin(begin)
+        if self._started or effects.eager_events:
+            started, self._started = self._records_of(self._started), []
+            connection.event_sender.send_and_forget(effects.eager_events + started)
         for execution in effects.stop:
             self.handlers.stop(execution)
         for warning in effects.warnings:
@@ -342,13 +350,15 @@ class Host:
                 self._urgent.set()
 
     def _send_event(self, event: Draft) -> None:
-        connection, layout = self.connection, self.connection.layout
-        is_start = event["kind"] == "started"
-        sender = connection.event_sender if is_start else connection.stream_sender
-        for record in event_records(
-            [event], layout.topics, layout.event_partitions, layout.secrets
-        ):
-            sender.send_and_forget(record)
+        """A handler's own can come from its thread."""
+        if event["kind"] == "started":
+            self._started.append(event)
+        else:
+            self.connection.stream_sender.send_and_forget(self._records_of([event]))
+
+    def _records_of(self, events: list[Draft]) -> list[Record]:
+        layout = self.connection.layout
+        return event_records(events, layout.topics, layout.event_partitions, layout.secrets)
 
     def _on_letter(self, letter: DeadLetter) -> None:
         """Called from the committer's thread, or a sender's."""
@@ -390,15 +400,15 @@ class Host:
 
     async def _cut_and_write(self) -> tuple[Transaction, dict[Part, int]]:
         self._carry_out()
-        transaction, eager_replies = self.node.cut(time.time()), self._eager_replies
-        self._eager_replies = Receipt()
+        transaction, eager = self.node.cut(time.time()), self._eager
+        self._eager = Receipt()
         self._dirty.clear()
         self._urgent.clear()
         self.wake()
         written_up_to: dict[Part, int] = {}
         if self._assignment is not None and transaction.offsets:
             began, generation = time.monotonic(), self._assignment.generation
-            written_up_to = await self._writer.write(transaction, eager_replies, generation)
+            written_up_to = await self._writer.write(transaction, eager, generation)
             self.monitor.metrics.note_commit(time.monotonic() - began)
         elif transaction.rows:
             raise RuntimeError("rows were written without an assignment, and cannot be committed")

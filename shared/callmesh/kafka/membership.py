@@ -62,6 +62,7 @@ class Membership:
         self._assignment: Assignment | None = None
         self._rebalances = 0
         self._fetching = False
+        self._behind: set[Place] = set()
         self._paused: frozenset[Place] = frozenset()
         self._group = clients.prefix
         self._clients, self._topics = clients, sorted(topics)
@@ -76,18 +77,25 @@ class Membership:
         if self._assignment is None:
             self._see_to_joining()
         rebalances, polled = self._rebalances, Polled()
-        messages = poll(self._consumer, _POLL_SECONDS)
-        if rebalances != self._rebalances:
-            return polled  # they belong to an assignment that has ended
+        until = time.monotonic() + _POLL_SECONDS
+        while not (polled.messages or polled.at_end) and (left := until - time.monotonic()) > 0:
+            messages = poll(self._consumer, left)
+            if rebalances != self._rebalances or not messages:
+                break  # any belong to an assignment that has ended
+            self._sort(messages, polled)
+        return polled
+
+    def _sort(self, messages: list[Message], polled: Polled) -> None:
         for message in messages:
             error = message.error()
             if error is None:
                 polled.messages.append(message)
-            elif error.code() == KafkaError._PARTITION_EOF:
-                polled.at_end.append(Place(message.topic() or "", message.partition() or 0))
-            else:
+            elif error.code() != KafkaError._PARTITION_EOF:
                 raise_if_lasting(message, error, self._group)
-        return polled
+            # Only the first counts, and one follows nearly every record.
+            elif (place := Place(message.topic() or "", message.partition() or 0)) in self._behind:
+                self._behind.remove(place)
+                polled.at_end.append(place)
 
     def take_again(self, assignment: Assignment) -> None:
         """As a rebalance that changes nothing would, unless a real one has come first.
@@ -148,7 +156,7 @@ class Membership:
     def _fetch(self, offsets: Mapping[Place, int], paused: frozenset[Place]) -> None:
         if not self._fetching:
             self._consumer.assign([TopicPartition(*place, at) for place, at in offsets.items()])
-            self._fetching = True
+            self._fetching, self._behind = True, set(offsets)
         if paused != self._paused:
             self._consumer.resume([TopicPartition(*place) for place in self._paused - paused])
             self._consumer.pause([TopicPartition(*place) for place in paused - self._paused])

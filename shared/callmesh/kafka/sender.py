@@ -4,13 +4,13 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from callmesh.errors import BrokerUnreachable, SetupError
-from callmesh.kafka.clients import Clients, produce
+from callmesh.kafka.clients import Clients, produce, record_of
 from callmesh.kafka.refusals import denied, is_denial
 from callmesh.protocol.records import Record
 
@@ -18,6 +18,8 @@ log = logging.getLogger("callmesh.worker")
 
 _DELIVERY_SECONDS = 40.0  # past the producer's own timeout, so that a report has come
 _QUEUE_WAIT_SECONDS = 0.05
+_GLANCE_SECONDS = 0.002  # another thread may have taken the report that a receipt waits for
+_REPORT_SECONDS = 0.1
 _REMINDER_SECONDS = 60.0
 # These stop the worker. So not a bad timestamp, say, which passes once a clock is put right.
 _REFUSED = (
@@ -31,32 +33,39 @@ class Receipt:
     """Counts delivery reports. An empty send queue would not prove delivery."""
 
     def __init__(self) -> None:
-        self._outstanding = 0
+        self.serve: Callable[[float], object] = time.sleep
+        self.outstanding: list[None] = []  # which two threads can change without a lock
         self._error: Exception | None = None
-        self._changed = threading.Condition()
 
-    def expect(self) -> None:
-        with self._changed:
-            self._outstanding += 1
+    def on_report(self, error: KafkaError | None, message: Message) -> None:
+        if error is not None:
+            self.fail(_explain(error, record_of(message)))
+        self.outstanding.pop()
 
-    def report(self, error: Exception | None) -> None:
-        with self._changed:
-            self._outstanding -= 1
-            self._error = self._error or error
-            if not self._outstanding:
-                self._changed.notify_all()
+    def fail(self, error: Exception | None) -> None:
+        self._error = self._error or error
 
     def wait(self) -> None:
-        with self._changed:
-            if not self._changed.wait_for(lambda: not self._outstanding, _DELIVERY_SECONDS):
+        deadline = time.monotonic() + _DELIVERY_SECONDS
+        while self.outstanding:
+            if time.monotonic() > deadline:
                 raise BrokerUnreachable("Kafka did not confirm what was sent")
+            self.serve(_GLANCE_SECONDS)
         if self._error:
             raise self._error
 
 
 class Sender:
-    def __init__(self, clients: Clients, linger_ms: int = 1, *, idempotent: bool = True) -> None:
+    """Unless it is `prompt`, a report waits until a receipt needs it, or for a tenth of a second.
+
+    That spares a switch of threads for each one.
+    """
+
+    def __init__(
+        self, clients: Clients, linger_ms: int = 1, *, idempotent: bool = True, prompt: bool = True
+    ) -> None:
         self._producer = clients.producer(linger_ms, idempotent=idempotent)
+        self._is_prompt = prompt
         self._lost, self._warned_at = 0, -math.inf
         self._closing = threading.Event()
         self._reporter = threading.Thread(target=self._serve_reports, name="sender", daemon=True)
@@ -72,19 +81,28 @@ class Sender:
             on_report(_explain(error.args[0], record))
         return True
 
-    def send_and_forget(self, record: Record) -> None:
-        """For events and heartbeats, on which no work depends. Losses are only logged."""
-        try:
-            produce(self._producer, record, self._on_forgotten_report)
-        except (BufferError, KafkaException) as error:
-            self._note_loss(record.topic, str(error))
+    def send_and_forget(self, records: Sequence[Record]) -> None:
+        """For events and heartbeats, on which no work depends. Only the last one is watched."""
+        for record in records:
+            try:
+                is_last = record is records[-1]
+                produce(self._producer, record, self._on_forgotten_report if is_last else None)
+            except (BufferError, KafkaException) as error:
+                self._note_loss(record.topic, str(error))
 
     def send_counted(self, record: Record, receipt: Receipt) -> bool:
-        receipt.expect()
-        queued = self.send(record, receipt.report)
-        if not queued:
-            receipt.report(None)
-        return queued
+        """False if the queue is full."""
+        receipt.serve = self._producer.poll
+        receipt.outstanding.append(None)
+        try:
+            produce(self._producer, record, receipt.on_report)
+        except BufferError:
+            receipt.outstanding.pop()
+            return False
+        except KafkaException as error:
+            receipt.fail(_explain(error.args[0], record))
+            receipt.outstanding.pop()
+        return True
 
     def send_and_wait(self, records: Iterable[Record]) -> None:
         receipt = Receipt()
@@ -110,13 +128,14 @@ class Sender:
         self._lost += 1
         if (now := time.monotonic()) - self._warned_at > _REMINDER_SECONDS:
             self._warned_at = now
-            log.warning("lost a record for %s, %d so far: %s", topic, self._lost, why)
+            log.warning("lost a record for %s, at least %d so far: %s", topic, self._lost, why)
 
     def _serve_reports(self) -> None:
         # After a fatal error every send reports it, so there is nothing more to do here.
         with suppress(KafkaException):
             while not self._closing.is_set():
-                self._producer.poll(0.1)
+                self._producer.poll(_REPORT_SECONDS if self._is_prompt else 0)
+                self._closing.wait(0 if self._is_prompt else _REPORT_SECONDS)
 
 
 def send_once(clients: Clients, records: Iterable[Record]) -> None:

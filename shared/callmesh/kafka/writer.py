@@ -41,12 +41,12 @@ class Writer:
         self._abandoned: asyncio.Future[None] = self._loop.create_future()
 
     async def write(
-        self, transaction: Transaction, eager_replies: Receipt, generation: Any
+        self, transaction: Transaction, eager: Receipt, generation: Any
     ) -> dict[Part, int]:
         """Returns the offsets just past its rows."""
         size, abandoned = transaction.size, self._abandoned
         timeout, began = self.link.timeout_for(size), time.monotonic()
-        commit = self._committer.commit, transaction, eager_replies, generation, timeout
+        commit = self._committer.commit, transaction, eager, generation, timeout
         writing = asyncio.wrap_future(self._thread.submit(*commit))
         # librdkafka can ignore its timeout when a coordinator dies. Its heartbeats would go on,
         # so this worker would keep its partitions, and hold up every rebalance.

@@ -41,9 +41,6 @@ class Event(Versioned):
     output: str | None = Field(default=None, description="JSON text, cut to a bound")
     failure: Failure | None = None
     usage: Usage | None = None
-    digest: str | None = Field(
-        default=None, description="Of a read-only call. Skip it unless a `called` has the same."
-    )
 
 
 # An event's fields. A worker writes many and reads none, so it does without the model.
@@ -67,8 +64,6 @@ def draft_event(request: Request, kind: str, service: str, at: float, **details:
         event["parent"] = request.parent
     if request.key is not None:
         event["key"] = request.key
-    if request.digest is not None:
-        event["digest"] = request.digest
     for name, detail in details.items():
         if detail is not None:
             event[name] = detail

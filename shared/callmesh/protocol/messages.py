@@ -1,7 +1,7 @@
 """Messages on a service's requests, replies and control topics, and on output topics."""
 
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -22,7 +22,13 @@ from callmesh.protocol.base import (
     Word,
 )
 from callmesh.protocol.budget import Budget
-from callmesh.protocol.limits import MAX_CALLS_PER_LEASE, MAX_DEADLOCK_LENGTH, MAX_RUNS_PER_QUERY
+from callmesh.protocol.limits import (
+    MAX_CALLS_PER_LEASE,
+    MAX_DEADLOCK_LENGTH,
+    MAX_EVENT_TEXT_BYTES,
+    MAX_RELAYED_EVENTS,
+    MAX_RUNS_PER_QUERY,
+)
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, secrets_in
 from callmesh.protocol.slotted import Remembered, Stored, adapter_of, checked, field, slotted
@@ -45,6 +51,20 @@ class Failure(Part):
 
     def without(self, secrets: Set[str]) -> "Failure":
         return self.model_copy(update={"message": hide(self.message, secrets)})
+
+
+@slotted
+class AgentEvent:
+    """An event of a handler, on its way to the run that will write it."""
+
+    kind: Word
+    at: Time
+    execution: Id
+    sequence: Count
+    text: Annotated[str, Field(max_length=MAX_EVENT_TEXT_BYTES)] | None = None
+
+
+AgentEvents = Annotated[list[AgentEvent], Field(max_length=MAX_RELAYED_EVENTS)]
 
 
 @slotted
@@ -222,9 +242,10 @@ class Request(Attempted):
 class Reply(Attempted, Outcome):
     type: Literal["reply"] = "reply"
     secret: Literal[True] | None = field(default=None, description="The output holds a secret")
+    events: AgentEvents | None = field(default=None, description="Of an early request's handler")
 
     @classmethod
-    def to(cls, request: Request, outcome: Outcome) -> "Reply":
+    def to(cls, request: Request, outcome: Outcome, events: AgentEvents | None = None) -> "Reply":
         reply = cls(
             capability=request.capability,
             call_id=request.call_id,
@@ -237,6 +258,7 @@ class Reply(Attempted, Outcome):
             failure=outcome.failure,
             usage=outcome.usage,
             charged=outcome.charged,
+            events=events,
             secret=True if request.secrets and request.secrets.output else None,
             # A calling run writes the dead letter. Nobody else is shown the callee's code.
             traceback=outcome.traceback if request.parent is not None else None,
@@ -246,6 +268,19 @@ class Reply(Attempted, Outcome):
 
     def encode(self) -> bytes:
         return self._encode_around(self, "output", self._json)
+
+
+@slotted
+class Progress(Attempted):
+    """Gives a calling run the events so far of the handler that has its early request."""
+
+    type: Literal["progress"] = "progress"
+    events: AgentEvents
+
+    @classmethod
+    def of(cls, request: Request, events: AgentEvents) -> "Progress":
+        attempt = {each.name: getattr(request, each.name) for each in fields(Attempted)}
+        return cls(**attempt, events=events)
 
 
 @checked
@@ -449,7 +484,17 @@ AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
 # What may name work that has ended, and so may need the history.
 Deferrable = Request | Answer | AnySteering
 Message = (
-    Deferrable | Reply | Idle | Release | CallClosed | Locate | Query | Lease | Handback | Tick
+    Deferrable
+    | Reply
+    | Progress
+    | Idle
+    | Release
+    | CallClosed
+    | Locate
+    | Query
+    | Lease
+    | Handback
+    | Tick
 )
 
 

@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import logging
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,12 @@ from callmesh.core.state.effects import Begin
 from callmesh.core.state.traces import Span, span_of_work
 from callmesh.definitions import AgentDefinition
 from callmesh.errors import OverBudget, TerminalError, Unavailable
-from callmesh.protocol.events import Draft, draft_event
-from callmesh.protocol.messages import Failure, Outcome, Request
+from callmesh.protocol.events import Draft
+from callmesh.protocol.messages import AgentEvent, Failure, Outcome, Request
+from callmesh.protocol.rows import JobRow
 from callmesh.protocol.secrets import hide
 from callmesh.protocol.values import BadValue, clip_traceback, explain, text_of, traceback_of
+from callmesh.runtime.agent_events import Reporter
 from callmesh.runtime.logs import CURRENT_JOB, CURRENT_SECRETS, ids_of
 from callmesh.runtime.resources import Resources
 from callmesh.service import Service
@@ -34,6 +36,8 @@ class _Execution:
     agent: AgentDefinition
     task: asyncio.Task[list[Outcome]]
     contexts: list[AgentContext]
+    # For each request that is early, its job's row and its events.
+    early: list[tuple[JobRow, Reporter]]
     stopped_at: float | None = None
 
 
@@ -45,8 +49,11 @@ class Handlers:
         clock: Callable[[], float],
         on_event: Callable[[Draft], None],
         on_finished: Callable[[str, list[Outcome]], None],
+        on_relayed: Callable[[JobRow, list[AgentEvent], bool], None],
         enter_span: Callable[[Span], None] | None = None,
     ) -> None:
+        """`on_relayed` is given an early request's events, and whether they are its last."""
+        self._on_relayed = on_relayed
         self._enter_span = enter_span
         self._service = service
         self._resources = resources
@@ -65,13 +72,16 @@ class Handlers:
         return [execution.task for execution in self._executions.values()]
 
     def begin(self, begin: Begin) -> None:
-        agent, now, contexts = begin.agent, self._clock(), []
+        agent, now, contexts, early = begin.agent, self._clock(), [], []
         secrets: set[str] = set()
-        report = partial(self._report, begin.execution, secrets)
-        for request in begin.requests:
+        for request, row in zip(begin.requests, begin.rows, strict=True):
             if request.secrets:
                 secrets |= request.carried_secrets()
-            contexts.append(AgentContext(request, self._resources, report, now))
+            publish = None if request.is_early else self._on_event
+            reporter = Reporter(self._service.name, begin.execution, secrets, self._clock, publish)
+            contexts.append(AgentContext(request, self._resources, reporter.report, now))
+            if publish is None:
+                early.append((row, reporter))
         # A fresh context, so that no handler sees variables of the step that started it.
         variables = contextvars.Context()
         if secrets:
@@ -83,8 +93,15 @@ class Handlers:
         task = asyncio.get_running_loop().create_task(
             self._attempt(agent, contexts), context=variables
         )
-        self._executions[begin.execution] = _Execution(agent, task, contexts)
+        self._executions[begin.execution] = _Execution(agent, task, contexts, early)
         task.add_done_callback(partial(self._on_done, begin.execution))
+
+    def relay_events(self, older_than: float) -> None:
+        """Of the handlers that are still running."""
+        for execution in self._executions.values():
+            for row, reporter in execution.early:
+                if (at := reporter.oldest_at) is not None and at <= older_than:
+                    self._on_relayed(row, reporter.take(), False)
 
     def stop(self, execution_id: str) -> None:
         execution = self._executions.get(execution_id)
@@ -116,48 +133,38 @@ class Handlers:
         else:
             failure = Failure(kind="error", message="the handler was cancelled", retryable=True)
             outcomes = [Outcome(failure=failure) for _ in execution.contexts]
+        for row, reporter in execution.early:
+            self._on_relayed(row, reporter.take(), True)
         self._on_finished(execution_id, outcomes)
-
-    def _report(
-        self,
-        execution: str,
-        secrets: Set[str],
-        request: Request,
-        kind: str,
-        sequence: int,
-        text: str | None,
-    ) -> None:
-        shown = text and hide(text, secrets)
-        details = {"execution": execution, "sequence": sequence, "text": shown}
-        self._on_event(draft_event(request, kind, self._service.name, self._clock(), **details))
 
     async def _attempt(self, agent: AgentDefinition, contexts: list[AgentContext]) -> list[Outcome]:
         outcomes: dict[AgentContext, Outcome] = {}
-        inputs: dict[AgentContext, Any] = {}
+        valid, values = [], []
         for context in contexts:
             try:
-                inputs[context] = agent.capability._decode_input(context._request.input_json)
+                values.append(agent.capability._decode_input(context._request.input_json))
+                valid.append(context)
                 context._emit("started")
             except BadValue as error:
                 failure = Failure(kind=error.kind, message=str(error), may_have_happened=False)
-                outcomes[context] = Outcome(failure=failure)
-        if inputs:
-            results = await self._results(agent, inputs)
-            for context, result in zip(inputs, results, strict=True):
-                outcomes[context] = _outcome(agent, context, result)
-        return [outcomes[context].without(CURRENT_SECRETS.get()) for context in contexts]
+                outcomes[context] = Outcome(failure=failure).without(CURRENT_SECRETS.get())
+        if valid:
+            results = await self._results(agent, valid, values)
+            for context, result in zip(valid, results, strict=True):
+                outcome = _outcome(agent, context, result)
+                outcomes[context] = outcome.without(CURRENT_SECRETS.get())
+        return list(map(outcomes.__getitem__, contexts))
 
     async def _results(
-        self, agent: AgentDefinition, inputs: dict[AgentContext, Any]
+        self, agent: AgentDefinition, contexts: list[AgentContext], values: list[Any]
     ) -> Sequence[Any]:
         """An output or an exception for each input."""
-        contexts, values = list(inputs), list(inputs.values())
         try:
             if agent.batch_size is None:
                 return [await self._call(agent, contexts[0], values[0])]
             results = list(await self._call(agent, BatchContext(contexts), values))
             if len(results) != len(contexts):
-                raise ValueError(f"the batch gave {len(results)} results for {len(inputs)} inputs")
+                raise ValueError(f"the batch gave {len(results)} results for {len(values)} inputs")
         except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:  # SystemExit too: a handler must not end the worker
@@ -169,10 +176,16 @@ class Handlers:
             return [error] * len(contexts)
         return results
 
-    async def _call(self, agent: AgentDefinition, context: object, value: object) -> Any:
+    def _call(self, agent: AgentDefinition, context: object, value: object) -> Any:
+        """Returns something to await."""
         threads = self._threads.get(agent.capability.name)
         if threads is None:
-            return await agent.handler(context, value)
+            return agent.handler(context, value)
+        return self._call_in(threads, agent, context, value)
+
+    async def _call_in(
+        self, threads: ThreadPoolExecutor, agent: AgentDefinition, context: object, value: object
+    ) -> Any:
         in_context = contextvars.copy_context().run
         running = asyncio.wrap_future(threads.submit(in_context, _in_thread, agent, context, value))
         try:

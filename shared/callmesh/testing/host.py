@@ -159,7 +159,7 @@ class MemoryHost:
         return effects
 
     def send_at_once(self, effects: Effects) -> None:
-        self._send([*effects.eager_events, *effects.eager, *effects.announcements])
+        self._send([*effects.eager_events, *effects.announcements, *effects.eager])
 
     def _send(self, records: list[Record]) -> None:
         for record in records:

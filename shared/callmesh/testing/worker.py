@@ -34,6 +34,7 @@ class MemoryWorker:
             clock=lambda: host.log.now,
             on_event=self._on_event,
             on_finished=lambda *ended: self._finished.append(ended),
+            on_relayed=lambda row, events, last: host.node.on_relayed(row, events, last, host.now),
         )
         self._events: list[Draft] = []
         host.assign(range(host.log.partitions))
@@ -51,6 +52,7 @@ class MemoryWorker:
         while self._events:
             log, secrets = host.log, frozenset[str]()
             log.append(event_records([self._events.pop(0)], log.topics, log.partitions, secrets))
+        self._handlers.relay_events(host.log.now)
         while self._finished:
             node.on_finished(*self._finished.pop(0))
         while not self._must_crash() and node.step(now):

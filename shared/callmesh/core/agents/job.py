@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from callmesh.definitions import AgentDefinition
-from callmesh.protocol.messages import Addressed, Failure, LeasedCall, Outcome, Request
+from callmesh.protocol.messages import Addressed, AgentEvent, Failure, LeasedCall, Outcome, Request
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import JobRow, row_key
 
@@ -36,6 +36,7 @@ class Job:
     row: JobRow
     size: int
     is_local: bool = False  # see `local.py`
+    events: list[AgentEvent] | None = None  # that wait to go with its reply
     agent: "AgentQueue | None" = None
     running: "Running | None" = None
     # It is in no queue. An errand of this worker, or a lease that can lapse, must then wake it.

@@ -325,7 +325,9 @@ class Jobs:
                 usage=add_usage(tries.usage, outcome.usage),
                 traceback=outcome.traceback or tries.traceback,
             )
-        self._requests.settle(row, outcome, tries.failures if tries else [], eager=True)
+        self._requests.settle(
+            row, outcome, tries.failures if tries else [], eager=True, events=job.events
+        )
         window = self._world.layout.duplicate_window
         if row.request.parent is not None:
             window = min(window, CHILD_WINDOW_SECONDS)

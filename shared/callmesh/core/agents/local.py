@@ -23,6 +23,7 @@ from callmesh.core.state.observations import Ended, Stayed
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.traces import traceparent_of_call
 from callmesh.definitions import AgentDefinition
+from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.messages import Failure, Outcome, Request
 from callmesh.protocol.rows import CallRow, JobRow, LocalJob
 
@@ -42,6 +43,9 @@ class LocalJobs:
         self._scheduler = scheduler
         self._lines = lines
         self._uncommitted: defaultdict[int, list[Job]] = defaultdict(list)  # by batch
+        # For the events of a handler that outlives this worker's hold on the partition.
+        replies = state.world.topics.of(state.world.service.name, "replies")
+        self._address = [ReplyAddress(topic=replies, partition=state.partition)]
 
     # What a run's calls ask.
 
@@ -140,6 +144,7 @@ class LocalJobs:
         request, key = call.request, local_key(call.request)
         row = JobRow(
             request=request,
+            reply_to=self._address,
             traceparent=traceparent_of_call(call),
             accepted_at=local.accepted_at,
             order=request.attempt + request.waits,  # only for its span

@@ -17,6 +17,7 @@ from callmesh.core.state.effects import Begin
 from callmesh.core.state.observations import Queued
 from callmesh.core.state.world import World
 from callmesh.protocol.messages import Failure, Outcome
+from callmesh.protocol.rows import JobRow
 
 # Ticks are coarse, so a rate may catch up on this much of the past.
 _RATE_SLACK_SECONDS = 0.1
@@ -109,6 +110,14 @@ class Scheduler:
         if not self.suspects.is_quiet:
             for agent in [each for each in self._agents.values() if each.waiting]:
                 self._fill_slots(agent, share)
+
+    def job_of(self, execution: str, row: JobRow) -> Job | None:
+        """None if it has left its partition, or is no longer wanted."""
+        running = self._running.get(execution)
+        for place in running.places if running else ():
+            if type(place) is Job and place.row is row:
+                return place
+        return None
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
         """The handler has returned. `outcomes` is empty if it was stopped."""

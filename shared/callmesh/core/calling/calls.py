@@ -40,6 +40,8 @@ from callmesh.protocol.letters import FailedCall
 from callmesh.protocol.lifecycles import CALL, CallMove
 from callmesh.protocol.messages import (
     Addressed,
+    AgentEvent,
+    Attempted,
     CallClosed,
     Cancel,
     Failure,
@@ -207,7 +209,10 @@ class Calls:
         call = self.open.get(reply.call_id)
         if call is None or not _is_about(reply, call.request):
             self._world.count("late_replies", reply.capability)
-        elif reply.turn == call.request.turn and call.state == "sent" and not call.local:
+            return
+        if reply.events:
+            self.on_events(reply, reply.events)
+        if reply.turn == call.request.turn and call.state == "sent" and not call.local:
             self.on_outcome(call, reply)
         elif reply.failure is None:
             # Work that got done is good, whichever attempt did it.
@@ -215,6 +220,14 @@ class Calls:
             self._succeed(call, reply, reply.capability)
         else:
             self._world.count("late_replies", reply.capability)
+
+    def on_events(self, attempt: Attempted, events: list[AgentEvent]) -> None:
+        """Of the handler that has an early request. They join the call's own in the transaction."""
+        call = self.open.get(attempt.call_id)
+        if call and attempt.digest == call.request.digest:
+            server = self._world.directory.find(attempt.capability)
+            service = server.service if server and not call.local else self._world.service.name
+            self._world.relay(call.request, attempt, service, events)
 
     def on_outcome(self, call: CallRow, outcome: Outcome) -> None:
         """Of the attempt that is out."""

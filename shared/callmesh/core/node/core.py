@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from callmesh.core.agents.away import Away, Home
+from callmesh.core.agents.relay import fit_in_a_reply, send_events
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.node.backpressure import Backpressure
@@ -30,9 +31,10 @@ from callmesh.core.state.table import STORE_LAG_SECONDS, Table
 from callmesh.core.state.world import Layout, World
 from callmesh.core.workflow.guard import install_io_guard
 from callmesh.definitions import WorkflowDefinition
-from callmesh.protocol.messages import Outcome
+from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.reports import Full, Standing
+from callmesh.protocol.rows import JobRow
 from callmesh.service import Service
 
 
@@ -296,6 +298,17 @@ class Core:
         self._at(now)
         self._size.steps += 1
         self._scheduler.on_finished(execution, outcomes)
+
+    def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
+        """For the events of a handler that has an early request."""
+        self._at(now)
+        job = self._scheduler.job_of(events[0].execution, row)
+        if job and job.is_local:
+            self._partitions[job.partition].runs.calls.on_events(row.request, events)
+        elif job and are_last and fit_in_a_reply(events):
+            job.events = events
+        else:
+            send_events(self._world, row.request, row.reply_to, events)
 
     def on_directory_change(self, now: float) -> None:
         self._at(now, "registry")

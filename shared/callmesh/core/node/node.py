@@ -25,8 +25,9 @@ from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Observation, WaitedInKafka
 from callmesh.core.state.table import Changes, Part, StoreBatch, Table
 from callmesh.core.state.world import Layout
-from callmesh.protocol.messages import Outcome
+from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record, TopicChanged
+from callmesh.protocol.rows import JobRow
 from callmesh.service import Service
 
 # Nobody waits on job rows, early calls' rows or events, so their commit is delayed to batch them.
@@ -106,6 +107,11 @@ class Node:
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
         self._finished.append((execution, outcomes))
+
+    def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
+        """Call it before `on_finished`."""
+        if events:
+            self.core.on_relayed(row, events, are_last, now)
 
     def on_directory_change(self) -> None:
         self._directory_changed = True

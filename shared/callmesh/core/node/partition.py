@@ -38,6 +38,7 @@ from callmesh.protocol.messages import (
     Locate,
     Message,
     Outcome,
+    Progress,
     Query,
     Release,
     Reply,
@@ -156,7 +157,7 @@ class Partition:
         match message:
             case Request() if not self._must_wait(message):
                 self._on_request(message, record)
-            case Reply() | Idle() | Release():
+            case Reply() | Progress() | Idle() | Release():
                 self._on_word_of_call(message, record)
             case CallClosed():
                 self._state.delete(row_key("forward", message.call_id))
@@ -186,7 +187,7 @@ class Partition:
 
     # The caller's side.
 
-    def _on_word_of_call(self, message: Reply | Idle | Release, record: Record) -> None:
+    def _on_word_of_call(self, message: Reply | Progress | Idle | Release, record: Record) -> None:
         runs = self.runs
         is_here = runs.calls.open.get(message.call_id) or runs.load_caller(message.call_id)
         if not is_here and self._forward(message.call_id, record):
@@ -194,6 +195,8 @@ class Partition:
         match message:
             case Reply():
                 self.runs.calls.on_reply(_storable(message))
+            case Progress():
+                self.runs.calls.on_events(message, message.events)
             case Idle():
                 self.runs.calls.on_idle(message)
             case Release():

@@ -16,6 +16,7 @@ from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.letters import FailedCall
 from callmesh.protocol.limits import MAX_REPLY_ADDRESSES
 from callmesh.protocol.messages import (
+    AgentEvent,
     Attempted,
     Cancel,
     Failure,
@@ -92,7 +93,13 @@ class RequestLog:
         return False
 
     def settle(
-        self, row: WorkRow, outcome: Outcome, failures: list[Failure], *, eager: bool = False
+        self,
+        row: WorkRow,
+        outcome: Outcome,
+        failures: list[Failure],
+        *,
+        eager: bool = False,
+        events: list[AgentEvent] | None = None,
     ) -> Outcome:
         """Tells everyone how the work ended, and puts that in its row for the caller to store."""
         request, failure = row.request, outcome.failure
@@ -108,7 +115,7 @@ class RequestLog:
             self._world.event(
                 "ended", request, eager=eager, output=shown, failure=failure, usage=usage
             )
-        self.reply(request, outcome, row.reply_to, row.traceparent, eager=eager)
+        self.reply(request, outcome, row.reply_to, row.traceparent, eager=eager, events=events)
         is_run = isinstance(row, RunRow)
         began = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at
         self._world.observe(
@@ -147,11 +154,12 @@ class RequestLog:
         traceparent: str | None,
         *,
         eager: bool = False,
+        events: list[AgentEvent] | None = None,
     ) -> None:
         if not addresses:
             return
         effects = self._world.effects
-        key, value = request.call_id.encode(), Reply.to(request, outcome).encode()
+        key, value = request.call_id.encode(), Reply.to(request, outcome, events).encode()
         for address in addresses:
             headers = [*address.reply_headers(), *trace_headers(traceparent)]
             record = Record(address.topic, address.partition, key, value, headers)

@@ -15,7 +15,7 @@ from callmesh.core.state.timers import TimerId, Timers
 from callmesh.protocol.events import Draft, draft_event, event_records
 from callmesh.protocol.letters import DeadLetter, FailedCall
 from callmesh.protocol.limits import MAX_LETTER_BYTES
-from callmesh.protocol.messages import Failure, Request, secret_fields_in
+from callmesh.protocol.messages import AgentEvent, Attempted, Failure, Request, secret_fields_in
 from callmesh.protocol.names import Topics, digest
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import entry_partition
@@ -144,6 +144,17 @@ class World:
             (record,) = self._records_of([event])
             self.effects.events.append(record)
             self._size.record_bytes += record.size
+
+    def relay(
+        self, request: Request, attempt: Attempted, service: str, events: list[AgentEvent]
+    ) -> None:
+        """Writes the events of another service's handler, or of one of ours that began early."""
+        for each in events:
+            details = {"execution": each.execution, "sequence": each.sequence, "text": each.text}
+            event = draft_event(request, each.kind, service, each.at, **details)
+            event["capability"], event["attempt"] = attempt.capability, attempt.attempt
+            self.effects.drafts.append(event)
+            self._size.record_bytes += _EVENT_BYTES + 4 * len(each.text or "")
 
     def write_events(self) -> None:
         effects = self.effects

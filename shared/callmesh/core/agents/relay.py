@@ -1,0 +1,49 @@
+"""Sends the events of an early request's handler to its caller: see `runtime/agent_events.py`."""
+
+from collections.abc import Iterator, Set
+from dataclasses import replace
+
+from callmesh.core.state.world import World
+from callmesh.protocol.headers import ReplyAddress
+from callmesh.protocol.limits import MAX_EVENT_TEXT_BYTES, MAX_RELAYED_EVENTS
+from callmesh.protocol.messages import AgentEvent, Progress, Request
+from callmesh.protocol.records import Record
+from callmesh.protocol.secrets import hide
+from callmesh.protocol.values import clip
+
+
+def send_events(
+    world: World, request: Request, addresses: list[ReplyAddress], events: list[AgentEvent]
+) -> None:
+    key = request.call_id.encode()
+    for piece in _pieces(_without(events, world.layout.secrets)):
+        value = Progress.of(request, piece).encode()
+        world.effects.announcements += [
+            Record(address.topic, address.partition, key, value, address.reply_headers())
+            for address in addresses
+            if world.topics.split(address.topic)
+        ]
+
+
+def fit_in_a_reply(events: list[AgentEvent]) -> bool:
+    return len(events) == 1 and events[0].text is None
+
+
+def _without(events: list[AgentEvent], secrets: Set[str]) -> Iterator[AgentEvent]:
+    for event in events:
+        text = event.text and clip(hide(event.text, secrets), MAX_EVENT_TEXT_BYTES)
+        yield replace(event, text=text)
+
+
+def _pieces(events: Iterator[AgentEvent]) -> Iterator[list[AgentEvent]]:
+    """Each fits in a record."""
+    piece: list[AgentEvent] = []
+    size = 0
+    for event in events:
+        piece.append(event)
+        size += len(event.text or "")
+        if len(piece) == MAX_RELAYED_EVENTS or size >= 4 * MAX_EVENT_TEXT_BYTES:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
