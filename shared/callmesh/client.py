@@ -8,7 +8,8 @@ import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
 from callmesh.capability import Capability, as_capability
@@ -260,7 +261,7 @@ class Client:
         with ExitStack() as resources:
             follower = Follower(reader, self._on_loop(self._on_records), self._on_loop(self._break))
             resources.callback(follower.close)
-            self._sender = resources.enter_context(closing(Sender(clients)))
+            self._sender = resources.enter_context(closing(Sender(clients, linger_ms=0)))
             return resources.pop_all()
 
     def _on_loop(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -298,6 +299,8 @@ class Client:
             raise RuntimeError("use the client inside `async with Client() as client:`")
 
     async def _server_of(self, request: Request) -> Registration:
+        if server := self._directory.find(request.capability):
+            return server
         seconds = None if request.deadline is None else request.deadline - time.time()
         try:
             async with asyncio.timeout(seconds):
@@ -321,10 +324,15 @@ class Client:
     async def _send(self, record: Record) -> None:
         report: asyncio.Future[Exception | None] = self._loop.create_future()
         # A full queue empties within the producer's timeout.
-        while not self._sender.send(record, self._on_loop(report.set_result)):  # noqa: ASYNC110
+        while not self._sender.send(record, self._on_loop(partial(_settle, report))):  # noqa: ASYNC110
             await asyncio.sleep(_QUEUE_WAIT_SECONDS)
-        if error := await asyncio.shield(report):
+        if error := await report:
             raise error
+
+
+def _settle(future: asyncio.Future[Any], result: object) -> None:
+    if not future.done():
+        future.set_result(result)
 
 
 def _trace_headers() -> Headers:
@@ -350,7 +358,7 @@ class Handle(Generic[Out]):
 
     async def result(self, *, timeout: float | None = None) -> Out:
         """The output, or `CallFailed`. Past `timeout` seconds, `TimeoutError`: the call goes on."""
-        async with asyncio.timeout(timeout):
+        async with nullcontext() if timeout is None else asyncio.timeout(timeout):
             outcome = await self._outcome()
         capability = self._capability or as_capability((await self._locate()).capability)
         return outside.output_of(capability, self.id, outcome)

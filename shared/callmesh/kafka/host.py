@@ -32,10 +32,12 @@ from callmesh.protocol.rows import JobRow
 from callmesh.runtime.handlers import Handlers
 from callmesh.runtime.logs import warn
 from callmesh.runtime.resources import Resources
+from callmesh.runtime.stopwatch import Stopwatch
 
 log = logging.getLogger("callmesh.worker")
 
-TICK_SECONDS = 0.05
+TICK_SECONDS = 0.25
+_RELAY_SECONDS = 0.05  # how long an early handler's events wait for its outcome
 _LEAST_ALARM_SECONDS = 0.002
 # Steps between turns of the event loop.
 _SLICE = 256
@@ -66,7 +68,7 @@ class Host:
             connection.layout,
             table,
             connection.directory,
-            stopwatch=time.thread_time,
+            stopwatch=Stopwatch().read,
         )
         self.core = self.node.core
         self.handlers = Handlers(
@@ -93,6 +95,7 @@ class Host:
         self._recoveries = Recoveries()
         self._fencing: asyncio.Task[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
+        self._relaying: asyncio.TimerHandle | None = None
         self.node.batch_size.max_bytes = self._writer.link.batch_bytes
         monitor.watch(self._census)
         connection.outbox.on_letter = self._on_letter
@@ -146,7 +149,6 @@ class Host:
         self.wake()
 
     def on_tick(self) -> None:
-        self.handlers.relay_events(time.time() - TICK_SECONDS)
         self.wake()
 
     def on_registry(self, records: list[Record]) -> None:
@@ -156,6 +158,11 @@ class Host:
 
     def _on_finished(self, execution: str, outcomes: list[Outcome]) -> None:
         self.node.on_finished(execution, outcomes)
+        self.wake()
+
+    def _relay(self) -> None:
+        self._relaying = None
+        self.handlers.relay_events(time.time() - _RELAY_SECONDS)
         self.wake()
 
     def _on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool) -> None:
@@ -337,6 +344,8 @@ class Host:
                 self.node.send_in_transaction([record])
         for begin in effects.begin:
             self.handlers.begin(begin)
+        if self.handlers.has_early and self._relaying is None:
+            self._relaying = self._loop.call_later(_RELAY_SECONDS, self._relay)
         if self._started or effects.eager_events:
             started, self._started = self._records_of(self._started), []
             connection.event_sender.send_and_forget(effects.eager_events + started)
@@ -353,6 +362,7 @@ class Host:
         """A handler's own can come from its thread."""
         if event["kind"] == "started":
             self._started.append(event)
+            self.wake()
         else:
             self.connection.stream_sender.send_and_forget(self._records_of([event]))
 

@@ -1,12 +1,13 @@
 """Prometheus metrics. They share the default registry, so a handler's own are served too."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, get_args
+from typing import get_args
 
-from prometheus_client import REGISTRY, Counter, Histogram, disable_created_metrics
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import REGISTRY, Counter, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from callmesh.core.state.observations import (
@@ -18,6 +19,7 @@ from callmesh.core.state.observations import (
     Queued,
     WaitedInKafka,
 )
+from callmesh.monitoring.histograms import Durations
 from callmesh.protocol.messages import RunState, Status
 from callmesh.protocol.reports import Full
 from callmesh.service import Service
@@ -26,7 +28,6 @@ from callmesh.service import Service
 MAX_CAPABILITIES = 500
 _OTHER = "(other)"
 
-_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600, 86_400)
 _COUNTED: dict[Countable, str] = {
     "retries": "Failed attempts that were tried again",
     "waits": "Attempts that found their capability unavailable, and waited",
@@ -60,38 +61,42 @@ class Metrics(Collector):
             for kind, (name, text) in _ENDINGS.items()
         }
         self._durations = {
-            kind: _seconds(f"{kind}_duration", f"{text}, by how long they took", by)
+            kind: Durations(f"{kind}_duration", f"{text}, by how long they took", by)
             for kind, (_, text) in _ENDINGS.items()
         }
         self._spent = {
             "tokens": Counter("callmesh_tokens", "Tokens that agents reported", by),
             "usd": Counter("callmesh_cost_usd", "US dollars that agents reported", by),
         }
-        self._queue = _seconds("queue", "Waits in a worker, from ready to begun", by)
-        self._topic_wait = _seconds("topic_wait", "Waits of new work in Kafka", ["service"])
-        self._commits = _seconds("commit_duration", "Transactions committed", ["service"])
-        self._restores = _seconds("restore_duration", "Takeovers of partitions", ["service"])
+        self._queue = Durations("queue", "Waits in a worker, from ready to begun", by)
+        topic_wait = Durations("topic_wait", "Waits of new work in Kafka", ["service"])
+        commits = Durations("commit_duration", "Transactions committed", ["service"])
+        restores = Durations("restore_duration", "Takeovers of partitions", ["service"])
         self._restored_rows = Counter("callmesh_restored_rows", "Rows restored", ["service"])
         recoveries = Counter("callmesh_recoveries", "Evictions and failed commits", ["service"])
         self._recoveries = recoveries.labels(service.name)
+        self._histograms = [*self._durations.values(), self._queue, topic_wait, commits, restores]
         self._topic_wait, self._commits, self._restores = (
-            each.labels(service.name) for each in (self._topic_wait, self._commits, self._restores)
+            each.series[service.name,] for each in (topic_wait, commits, restores)
         )
         self._start_at_zero("run", service._workflows)
         self._start_at_zero("agent", service._agents)
         self._label(None)
         REGISTRY.register(self)
 
-    def observe(self, observation: Observation) -> None:
-        match observation:
-            case Counted(what, capability):
-                _series(self._counted[what], *self._label(capability)).inc()
-            case Queued(capability, seconds):
-                _series(self._queue, *self._label(capability)).observe(max(seconds, 0))
-            case WaitedInKafka(seconds):
-                self._topic_wait.observe(max(seconds, 0))
-            case Ended():
-                self._observe_end(observation)
+    def observe(self, observations: Iterable[Observation]) -> None:
+        endings: defaultdict[tuple[str, str, Status], list[Ended]] = defaultdict(list)
+        for each in observations:
+            if type(each) is Ended:
+                endings[each.kind, each.row.request.capability, each.outcome.status].append(each)
+            elif type(each) is Queued:
+                self._queue.series[self._label(each.capability)].observe(each.seconds)
+            elif type(each) is WaitedInKafka:
+                self._topic_wait.observe(each.seconds)
+            elif type(each) is Counted:
+                self._counted[each.what].labels(*self._label(each.capability)).inc()
+        for (kind, capability, status), alike in endings.items():
+            self._observe_ends(kind, self._label(capability), status, alike)
 
     def note_offers(self, capabilities: Iterable[str]) -> None:
         """What this service's runs could call."""
@@ -111,7 +116,8 @@ class Metrics(Collector):
     def describe(self) -> list[GaugeMetricFamily]:
         return []  # or registering would take a census
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
+        yield from (each.family() for each in self._histograms)
         census = self._census()
         yield self._gauge("ready", "Whether the worker serves", [], {(): census is not None})
         yield self._gauge("fresh_starts", "Failures in a row", [], {(): self._restarts})
@@ -158,14 +164,16 @@ class Metrics(Collector):
             return "its handlers" if full.capability in self._service._agents else "its turn"
         return self._label(full.waits[0].callee)[1]
 
-    def _observe_end(self, ended: Ended) -> None:
-        labels = self._label(ended.request.capability)
-        _series(self._ended[ended.kind], *labels, ended.outcome.status).inc()
-        _series(self._durations[ended.kind], *labels).observe(max(ended.at - ended.began, 0))
-        if ended.kind == "agent":  # a run's usage is that of its calls again
-            for name, counter in self._spent.items():
-                if amount := ended.outcome.usage.get(name):
-                    counter.labels(*labels).inc(amount)
+    def _observe_ends(
+        self, kind: str, labels: tuple[str, str], status: Status, alike: list[Ended]
+    ) -> None:
+        _series(self._ended[kind], *labels, status).inc(len(alike))
+        durations = self._durations[kind].series[labels]
+        for ended in alike:
+            durations.observe(ended.at - ended.began)
+            if ended.outcome.usage and kind == "agent":  # a run's usage is that of its calls again
+                for name, counter in self._spent.items():
+                    counter.labels(*labels).inc(ended.outcome.usage.get(name, 0))
 
     def _start_at_zero(self, kind: str, capabilities: Iterable[str]) -> None:
         """`increase()` cannot see a counter's first step unless it was scraped at zero."""
@@ -194,9 +202,5 @@ class Metrics(Collector):
 
 
 @cache  # bounded by MAX_CAPABILITIES
-def _series(metric: Counter | Histogram, *labels: str) -> Any:
+def _series(metric: Counter, *labels: str) -> Counter:
     return metric.labels(*labels)
-
-
-def _seconds(name: str, text: str, labels: list[str]) -> Histogram:
-    return Histogram(f"callmesh_{name}_seconds", text, labels, buckets=_BUCKETS)

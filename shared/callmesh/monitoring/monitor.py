@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from callmesh.core.state.observations import Census, Ended, Observation
@@ -34,11 +34,12 @@ class Monitor:
         """`census` will be called on the running loop."""
         self._census = asyncio.get_running_loop(), census
 
-    def observe(self, observations: Iterable[Observation]) -> None:
-        for observation in observations:
-            self.metrics.observe(observation)
-            if self._tracing and isinstance(observation, Ended):
-                self._tracing.export(observation)
+    def observe(self, observations: Sequence[Observation]) -> None:
+        self.metrics.observe(observations)
+        if self._tracing:
+            for observation in observations:
+                if isinstance(observation, Ended):
+                    self._tracing.export(observation)
 
     @property
     def is_tracing(self) -> bool:

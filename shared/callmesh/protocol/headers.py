@@ -37,10 +37,10 @@ class ReplyAddress:
 
 def reply_address(record: Record) -> ReplyAddress | None:
     """None when the sender wants no reply."""
-    topic = record.header(REPLY_TOPIC)
-    if topic is None:
+    headers = dict(record.headers)
+    if (topic := headers.get(REPLY_TOPIC)) is None:
         return None
-    partition, correlation = record.header(REPLY_PARTITION), record.header(CORRELATION_ID)
+    partition, correlation = headers.get(REPLY_PARTITION), headers.get(CORRELATION_ID)
     if not _TOPIC.fullmatch(topic):
         raise BadValue(f"the {REPLY_TOPIC} header is not a topic name")
     if partition is not None and len(partition) != 4:

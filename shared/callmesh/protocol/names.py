@@ -4,6 +4,7 @@ import hashlib
 import re
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 Lane = Literal["requests", "replies", "control", "state", "history"]
@@ -39,11 +40,18 @@ def partition_of(text: str, partitions: int) -> int:
 
 def digest(*parts: object) -> str:
     """96 bits that name `parts`. Stored ids depend on this: it must never change."""
-    framed = []
+    hasher = hashlib.sha256()
     for part in parts:
-        data = part if type(part) is bytes else str(part).encode()
-        framed.append(b"%d:%b" % (len(data), data))
-    return hashlib.sha256(b"".join(framed)).hexdigest()[:24]
+        data = part if isinstance(part, bytes) else str(part).encode()
+        hasher.update(b"%d:%b" % (len(data), data))
+    return hasher.hexdigest()[:24]
+
+
+def call_id_for(seed: str, number: int, revision: int) -> str:
+    """`digest(seed, number, revision)` for a seed that is itself a digest, but quicker."""
+    nth, again = str(number), str(revision)
+    framed = f"24:{seed}{len(nth)}:{nth}{len(again)}:{again}"
+    return hashlib.sha256(framed.encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,5 +95,11 @@ class Topics:
         return (service, lane) if rest != topic and lane in (*LANES, "history") else None
 
     def is_reply_topic(self, topic: str) -> bool:
-        parts = self.split(topic)
-        return parts[1] == "replies" if parts else topic == self.client_replies
+        return _is_reply_topic(self.namespace, topic)
+
+
+@lru_cache(maxsize=1024)
+def _is_reply_topic(namespace: str, topic: str) -> bool:
+    topics = Topics(namespace)
+    parts = topics.split(topic)
+    return parts[1] == "replies" if parts else topic == topics.client_replies

@@ -41,7 +41,8 @@ class Record(NamedTuple):
 
     @property
     def size(self) -> int:
-        size = _RECORD_OVERHEAD + len(self.key or b"") + len(self.value or b"")
-        for name, value in self.headers:
+        _, _, key, value, headers, _, _ = self
+        size = _RECORD_OVERHEAD + len(key or b"") + len(value or b"")
+        for name, value in headers:
             size += _HEADER_OVERHEAD + len(name.encode()) + len(value or b"")
         return size

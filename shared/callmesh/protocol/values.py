@@ -70,6 +70,8 @@ def write_value(
         raise OverLimit(
             f"{what} cannot be read back ({error}); the nesting limit is {MAX_NESTING}"
         ) from error
+    if type(data) is str:
+        return Json(data, encoded)
     _check_nesting(data, encoded, what)
     # A model can be set to write NaN, which the message around it would store as null.
     if _has_nan(encoded):
@@ -115,6 +117,8 @@ def check_value(data: Any, what: str) -> None:
 def check_json(value: Json, what: str) -> None:
     """Refuses a value from another sender that cannot be stored as it is."""
     check_size(len(value.text), what)
+    if type(value.data) is str:
+        return
     _check_nesting(value.data, value.text, what)
     if _has_nan(value.text):
         raise BadValue(f"{what} holds NaN or an infinity, which JSON does not have")
@@ -146,7 +150,7 @@ def check_size(size: int, what: str) -> None:
 
 
 def _check_nesting(data: Any, encoded: bytes, what: str) -> None:
-    if type(data) is str or encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
+    if encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
         return
     depth, level = 0, [data]
     while containers := [item for item in level if isinstance(item, dict | list)]:

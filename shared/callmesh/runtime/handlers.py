@@ -36,8 +36,6 @@ class _Execution:
     agent: AgentDefinition
     task: asyncio.Task[list[Outcome]]
     contexts: list[AgentContext]
-    # For each request that is early, its job's row and its events.
-    early: list[tuple[JobRow, Reporter]]
     stopped_at: float | None = None
 
 
@@ -54,6 +52,8 @@ class Handlers:
     ) -> None:
         """`on_relayed` is given an early request's events, and whether they are its last."""
         self._on_relayed = on_relayed
+        # By execution: for each request that is early, its job's row and its events.
+        self._early: dict[str, list[tuple[JobRow, Reporter]]] = {}
         self._enter_span = enter_span
         self._service = service
         self._resources = resources
@@ -70,6 +70,10 @@ class Handlers:
     @property
     def tasks(self) -> list[asyncio.Task[list[Outcome]]]:
         return [execution.task for execution in self._executions.values()]
+
+    @property
+    def has_early(self) -> bool:
+        return bool(self._early)
 
     def begin(self, begin: Begin) -> None:
         agent, now, contexts, early = begin.agent, self._clock(), [], []
@@ -93,13 +97,15 @@ class Handlers:
         task = asyncio.get_running_loop().create_task(
             self._attempt(agent, contexts), context=variables
         )
-        self._executions[begin.execution] = _Execution(agent, task, contexts, early)
+        self._executions[begin.execution] = _Execution(agent, task, contexts)
+        if early:
+            self._early[begin.execution] = early
         task.add_done_callback(partial(self._on_done, begin.execution))
 
     def relay_events(self, older_than: float) -> None:
         """Of the handlers that are still running."""
-        for execution in self._executions.values():
-            for row, reporter in execution.early:
+        for early in self._early.values():
+            for row, reporter in early:
                 if (at := reporter.oldest_at) is not None and at <= older_than:
                     self._on_relayed(row, reporter.take(), False)
 
@@ -133,7 +139,7 @@ class Handlers:
         else:
             failure = Failure(kind="error", message="the handler was cancelled", retryable=True)
             outcomes = [Outcome(failure=failure) for _ in execution.contexts]
-        for row, reporter in execution.early:
+        for row, reporter in self._early.pop(execution_id, ()):
             self._on_relayed(row, reporter.take(), True)
         self._on_finished(execution_id, outcomes)
 

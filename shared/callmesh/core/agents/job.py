@@ -90,8 +90,9 @@ class AgentQueue:
     adopted_from: Registration | None = None
 
     def has_long_queue(self, least: int) -> bool:
+        if (length := len(self.waiting) + len(self.unclaimed)) < least:
+            return False
         at_once = self.definition.concurrency * (self.definition.batch_size or 1)
-        length = len(self.waiting) + len(self.unclaimed)
         return length >= max(at_once, least) + at_once * (not self.slots_used)
 
     @property

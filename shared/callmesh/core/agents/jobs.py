@@ -23,6 +23,7 @@ from callmesh.protocol.status import status_of
 # A run sends each attempt exactly once, so its calls need not be remembered for long.
 CHILD_WINDOW_SECONDS = 600.0
 _REDEPLOY_SECONDS = 5.0
+_TIMERS = "job retry", "job deadline"
 
 
 class Jobs:
@@ -77,7 +78,8 @@ class Jobs:
         elif arrival.age == "unread" and self._state.suspects_input:
             self._scheduler.guard()  # so that if it does kill, the next owner finds its row
         self._requests.announce(request, eager=True)
-        job = self._track(key, row, self._requests.save_accepted(key, row, is_new=known is None))
+        size = self._requests.save_accepted(key, row, is_new=known is None)
+        job = self._track(key, row, size, is_counted=False)
         if cancel := self._requests.early.take_cancel(request):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
         else:
@@ -242,9 +244,10 @@ class Jobs:
 
     # Bookkeeping.
 
-    def _track(self, key: str, row: JobRow, size: int) -> Job:
+    def _track(self, key: str, row: JobRow, size: int, *, is_counted: bool = True) -> Job:
         job = self.open[key] = Job(self, self._state.partition, key, row, size)
-        self._scheduler.add(job)
+        if is_counted:
+            self._scheduler.add(job)
         if row.request.parent is None:  # a run keeps time for its own calls
             deadline = row.request.deadline
             self._state.set_timer("job deadline", key, deadline, partial(self.expire, job))
@@ -272,10 +275,11 @@ class Jobs:
     def _forget(self, job: Job) -> None:
         del self.open[job.key]
         self._scheduler.remove(job)
-        self._state.clear_timers(("job retry", "job deadline"), job.key)
+        self._state.clear_timers(_TIMERS, job.key)
 
     def _enter(self, job: Job) -> None:
-        self._scheduler.remove(job)  # or a big job would find its agent full of itself
+        if job.agent is not None:
+            self._scheduler.remove(job)  # or a big job would find its agent full of itself
         if self._lines.must_wait(job.row.request.capability, "job"):
             self._requests.report_idle(job.key, job.row, False)
             self._put_away(job, Dormancy(queued=True, line="job", ready_at=self._world.now))

@@ -85,7 +85,8 @@ class Leasing:
             job.is_leased = errand is not None or self._leases.covers(job.key, turn)
         if not job.is_leased:
             job.row.leased = None
-            self._scheduler.add(job)
+            if job.agent is not None:
+                self._scheduler.add(job)  # it is unclaimed no more
             return False
         self._scheduler.add(job, is_unclaimed=not (errand or self._leases.is_claimed(job.key)))
         if errand and errand.outcome:

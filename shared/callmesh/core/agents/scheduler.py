@@ -36,12 +36,12 @@ class Scheduler:
         agent = self._agents.get(capability)
         if agent is None:
             return False
+        if agent.is_at_bound:
+            return True
         # In format 1 a full agent holds up the others, which a mere pause must not.
-        is_excused = (
-            capability in self._world.directory.paused and not self._world.table.has_history
-        )
-        return agent.is_at_bound or (
-            agent.has_long_queue(self._world.layout.agent_queue) and not is_excused
+        world = self._world
+        return agent.has_long_queue(world.layout.agent_queue) and (
+            world.table.has_history or capability not in world.directory.paused
         )
 
     def has_free_slot(self, capability: str) -> bool:
@@ -55,6 +55,14 @@ class Scheduler:
     @property
     def capabilities(self) -> Iterable[str]:
         return self._agents
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `dispatch` could do anything."""
+        for agent in self._agents.values():
+            if agent.waiting:
+                return True
+        return self.suspects.has_any
 
     @property
     def is_busy(self) -> bool:
@@ -136,11 +144,11 @@ class Scheduler:
                 place.on_outcome(outcome)
 
     def _assign(self, job: Job, agent: AgentQueue | None) -> None:
-        if job.agent is not None:
-            job.agent.open_jobs -= 1
-            job.agent.open_bytes -= job.size
-            job.agent.waiting.pop(job, None)
-            job.agent.unclaimed.discard(job)
+        if (before := job.agent) is not None:
+            before.open_jobs -= 1
+            before.open_bytes -= job.size
+            before.waiting.pop(job, None)
+            before.unclaimed.discard(job)
         if agent is not None:
             agent.open_jobs += 1
             agent.open_bytes += job.size
@@ -163,9 +171,11 @@ class Scheduler:
         return agent
 
     def _can_start(self, agent: AgentQueue) -> bool:
-        is_paused = agent.definition.capability.name in self._world.directory.paused
-        has_slot = agent.slots_used < agent.definition.concurrency
-        return has_slot and not is_paused and not self._must_wait_for_rate(agent)
+        return (
+            agent.slots_used < agent.definition.concurrency
+            and agent.definition.capability.name not in self._world.directory.paused
+            and (agent.next_start is None or not self._must_wait_for_rate(agent, agent.next_start))
+        )
 
     def _try_suspect(self, job: Job, share: float) -> bool:
         """False while all work waits, for the handlers that have just begun to end or to age."""
@@ -178,15 +188,13 @@ class Scheduler:
         if agent is not None:
             running = self._take_slot(agent, [job], share)
             self.suspects.begin_trial(job, running, is_quiet=quiet_at <= now)
-            self._start(running)
+            self._start(running, [job], is_trial=True)
         return True
 
     def _fill_slots(self, agent: AgentQueue, share: float) -> None:
         while agent.waiting and self._can_start(agent) and not self._world.is_batch_full:
             if jobs := self._take_batch(agent):
-                if any(job.row.starts or _spends(job) for job in jobs):
-                    self.suspects.note_company()
-                self._start(self._take_slot(agent, jobs, share))
+                self._start(self._take_slot(agent, jobs, share), jobs, is_trial=False)
 
     def _take_batch(self, agent: AgentQueue) -> list[Job]:
         jobs: list[Job] = []
@@ -205,39 +213,44 @@ class Scheduler:
                 break
         return jobs
 
-    def _must_wait_for_rate(self, agent: AgentQueue) -> bool:
-        if agent.next_start is None or agent.next_start <= self._world.now:
+    def _must_wait_for_rate(self, agent: AgentQueue, next_start: float) -> bool:
+        if next_start <= self._world.now:
             return False
         # Any tick is followed by a dispatch; the timer only says when one is needed.
         timer = (None, "rate", agent.definition.capability.name)
-        self._world.timers.set(timer, agent.next_start, lambda: None)
+        self._world.timers.set(timer, next_start, lambda: None)
         return True
 
-    def _spend_rate(self, agent: AgentQueue, share: float) -> None:
-        # Each worker takes its partitions' share of the rate, so none needs to ask the others.
-        if rate := agent.definition.starts_per_second:
-            now = self._world.now
-            due = now if agent.next_start is None else agent.next_start
-            agent.next_start = max(due, now - _RATE_SLACK_SECONDS) + 1 / (rate * share)
+    def _spend_rate(self, agent: AgentQueue, own_rate: float) -> None:
+        """Each worker takes its partitions' share of the rate, so none needs to ask the others."""
+        now = self._world.now
+        due = now if agent.next_start is None else agent.next_start
+        agent.next_start = max(due, now - _RATE_SLACK_SECONDS) + 1 / own_rate
 
     def _take_slot(self, agent: AgentQueue, jobs: list[Job], share: float) -> Running:
-        self._spend_rate(agent, share)
+        if rate := agent.definition.starts_per_second:
+            self._spend_rate(agent, rate * share)
         running = Running(f"{self._world.layout.worker_id}-{next(self._numbers)}", agent, [*jobs])
         self._running[running.id] = running
         agent.slots_used += 1
         return running
 
-    def _start(self, running: Running) -> None:
-        jobs = running.jobs
+    def _start(self, running: Running, jobs: list[Job], *, is_trial: bool) -> None:
+        weighty = []  # their starts must be committed first
         for job in jobs:
             row, job.running = job.row, running
-            row.spending = _spends(job)
-            if row.starts:
-                blame.count(row, self._world.life)
-                self.guard()
+            budget = row.request.budget
+            row.spending = budget is not None and budget.can_be_spent
             if row.starts or row.spending:
-                job.owner.save(job)
-        if self._uncommitted_blame or any(job.row.spending for job in jobs):
+                weighty.append(job)
+        if weighty and not is_trial:
+            self.suspects.note_company()
+        for job in weighty:
+            if job.row.starts:
+                blame.count(job.row, self._world.life)
+                self.guard()
+            job.owner.save(job)
+        if self._uncommitted_blame or weighty:
             self._world.after_commit(partial(self._begin, running))
         else:
             self._begin(running)
@@ -298,8 +311,3 @@ class Scheduler:
 
     def _stop_watching(self, running: Running) -> None:
         self._world.handler_timers.clear((None, "attempt", running.id))
-
-
-def _spends(job: Job) -> bool:
-    budget = job.row.request.budget
-    return budget is not None and budget.can_be_spent

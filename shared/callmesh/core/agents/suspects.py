@@ -75,12 +75,19 @@ class Suspects:
         self._gathering_until = 0.0
 
     def __len__(self) -> int:
+        if not self.has_any:
+            return 0
         return sum(map(len, self._waiting.values())) + self._count_ahead() + len(self._accused)
+
+    @property
+    def has_any(self) -> bool:
+        """Or has just had. If not, nothing here has any say in what begins."""
+        return bool(self._waiting or self._on_trial or self._accused or self._others_are_next)
 
     @property
     def is_quiet(self) -> bool:
         """Whether nothing else may begin."""
-        return any(hearing.is_quiet for hearing in self._on_trial.values())
+        return bool(self._on_trial) and any(hearing.is_quiet for hearing in self._on_trial.values())
 
     @property
     def is_gathering(self) -> bool:
@@ -161,6 +168,8 @@ class Suspects:
 
     def end_trial(self, job: Job, *, save: bool = True) -> None:
         """Its handler has ended, or been told to."""
+        if not (self._on_trial or self._adjourned):
+            return
         self._adjourned.pop(job, None)
         if hearing := self._on_trial.pop(job, None):
             self._others_are_next |= hearing.is_quiet

@@ -59,9 +59,11 @@ class Backpressure:
         """For the requests topic, or an input topic."""
         if self._has_many_deferred or self.holds_requests():  # an input record becomes a request
             return True
+        if topic not in self._readers:
+            return False
         told = self._world.directory.overflowing
-        names = [workflow.capability.name for workflow in self._readers.get(topic, ())]
-        return bool(names) and all(name in told or self.is_full(name) for name in names)
+        names = [workflow.capability.name for workflow in self._readers[topic]]
+        return all(name in told or self.is_full(name) for name in names)
 
     def is_full(self, capability: str) -> bool:
         if capability in self.overflowing or self._lines.is_backed_up(capability):

@@ -6,7 +6,7 @@ while there is a backlog.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from callmesh.core.agents.away import Away, Home
 from callmesh.core.agents.relay import fit_in_a_reply, send_events
@@ -242,10 +242,10 @@ class Core:
         self._at(now)
         return self._world.handler_timers.fire_next(now)
 
-    def on_record(self, record: Record, now: float) -> None:
+    def on_record(self, record: Record, now: float, *, is_new_work: bool) -> None:
         self._at(now, record.topic)
         self._size.steps += 1
-        if self.is_new_work(record.topic):
+        if is_new_work:
             self.cpu.note_light_work()
         if record.topic in self._readers:
             for workflow in self._readers[record.topic]:
@@ -264,6 +264,14 @@ class Core:
         self._size.steps += fired
         return fired
 
+    def has_timer_due(self, now: float) -> bool:
+        return self._world.timers.is_due(now) or self._world.handler_timers.is_due(now)
+
+    def has_work_on_disk(self, now: float) -> bool:
+        """If not, there is no work to admit, no chore, and no deferred request."""
+        world = self._world
+        return bool(self._lines.has_any_ready or world.deferring or world.chores.is_due(now))
+
     def do_chore(self, now: float) -> bool:
         self._at(now, "chores")
         done = self._world.chores.fire_next(now)
@@ -279,8 +287,8 @@ class Core:
 
     def take_deferred_request(self, now: float) -> bool:
         """Call it before each record of the requests topic: these are older."""
-        for partition in self._partitions.values():
-            if partition.deferral.has_ready_request:
+        for number in sorted(self._world.deferring):
+            if (partition := self._partitions[number]).deferral.has_ready_request:
                 self._at(now, "deferred")
                 if self.draining or self._backpressure.holds_requests():
                     return False
@@ -331,15 +339,17 @@ class Core:
     def _bring_store_up_to_date(self) -> None:
         self._world.table.must_store = self._world.effects.commit_soon = True
 
-    def on_committed(self, batch: int, now: float) -> None:
+    def on_committed(self, batch: int, written: Iterable[int], now: float) -> None:
+        """`written` are the partitions whose state it has added to."""
         self._at(now)
         self._away.on_committed(batch)
         waiting = self._world.awaiting_commit
         while waiting and waiting[0][0] <= batch:
             timer = None, "committed", next(self._numbers)
             self._world.timers.set(timer, AT_ONCE, waiting.popleft()[1])
-        for partition in self._partitions.values():
-            partition.sweep.begin_if_due()
+        for number in written:
+            if partition := self._partitions.get(number):
+                partition.sweep.begin_if_due()
 
     # Outputs.
 
@@ -347,6 +357,8 @@ class Core:
         """Starts agents. Call it after a whole poll's records, so that batches can form."""
         self._at(now)
         if not self._partitions or self.draining or self.is_batch_full:
+            return
+        if not (self._quarantine.has_suspects or self._scheduler.has_work):
             return
         # Suspect runs and suspect agents take turns, or one would get the blame for the other.
         if not self._scheduler.is_trying_suspects:

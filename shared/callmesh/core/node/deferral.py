@@ -51,17 +51,22 @@ class Deferral:
         self._world = state.world
         self._handle = handle
         self._must_wait = must_wait
+        self._world.deferring.add(state.partition)
 
     def keep(self, row: DeferredRow, order: int) -> str:
         """Returns the row's key."""
         key = deferred_key(self._world.layout.partitions, _WORKERS_RANK, f"{order:019}")
         self._state.put(key, row)
+        self._world.deferring.add(self._state.partition)
         return key
 
     @property
     def has_ready_request(self) -> bool:
         table = self._state.table
-        return "deferred/requests" in table.state.tallies and not table.is_reading("history")
+        if "deferred/requests" not in table.state.tallies:
+            self._world.deferring.discard(self._state.partition)
+            return False
+        return not table.is_reading("history")
 
     def take_request(self) -> None:
         if first := self._state.table.state.first("deferred/requests"):

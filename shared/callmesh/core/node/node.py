@@ -53,6 +53,7 @@ class Transaction:
     # Both wait for the commit: the replies to be sent, and the observations to be reported.
     outside_replies: list[Record] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
+    partitions: set[int] = field(default_factory=set)  # that it has rows of
 
 
 class Node:
@@ -79,7 +80,7 @@ class Node:
         self._inputs = deque(layout.input_topic_ids)
         self._turns = deque([self._admit, self._do_chore, self._take_request, self._take_input])
         self._finished: deque[tuple[str, Sequence[Outcome]]] = deque()
-        self._committed: int | None = None
+        self._committed: tuple[int, set[int]] | None = None  # and the partitions written
         self._directory_changed = False
         self._history_read: deque[int] = deque()
         self._catching_up: set[Place] = set()
@@ -118,7 +119,8 @@ class Node:
 
     def on_committed(self, transaction: Transaction, written_up_to: Mapping[Part, int]) -> None:
         """`written_up_to` has the offsets just past its rows. Raises if the store fails."""
-        self._committed = transaction.number
+        earlier = self._committed[1] if self._committed else set()
+        self._committed = transaction.number, earlier | transaction.partitions
         self.table.flush(transaction.for_store, written_up_to)
 
     @property
@@ -210,13 +212,19 @@ class Node:
         if self.serving:
             if self._was_full:  # or agents would never start while inputs fill every batch
                 core.dispatch(now)
-            has_more = all(self.step(now) and not core.cpu.must_yield for _ in range(most_steps))
-            has_more |= core.cpu.must_yield
+            has_more = self._take_steps(now, most_steps)
         self._tend_handlers(now)
         if self.serving:
             core.dispatch(now)
             self._was_full = core.is_batch_full
         return has_more
+
+    def _take_steps(self, now: float, most_steps: int) -> bool:
+        cpu = self.core.cpu
+        for _ in range(most_steps):
+            if not self.step(now) or cpu.must_yield:
+                return cpu.must_yield
+        return True
 
     def _tend_handlers(self, now: float) -> None:
         """Leases must be renewed during a rebalance too, and while a commit is slow."""
@@ -233,8 +241,8 @@ class Node:
         if core.is_batch_full:
             return False
         if self._committed is not None:
-            number, self._committed = self._committed, None
-            core.on_committed(number, now)
+            (number, written), self._committed = self._committed, None
+            core.on_committed(number, written, now)
         elif core.has_backlog:
             core.fire_timer(now)
         elif self._history_read:
@@ -245,14 +253,21 @@ class Node:
         elif self._finished:
             core.on_finished(*self._finished.popleft(), now)
         elif self._open_work:
-            self._handle(self._open_work.take(), now)
-        elif core.fire_handler_timer(now) or (
-            not self._is_catching_up(now) and core.fire_timer(now)
-        ):
-            pass
-        else:
-            return _take_turns(self._turns, lambda take: take(now))
+            self._handle(self._open_work.take(), now, is_new_work=False)
+        elif not (core.has_timer_due(now) and self._fire_timer(now)):
+            return self._take_other_work(now)
         return True
+
+    def _fire_timer(self, now: float) -> bool:
+        core = self.core
+        return core.fire_handler_timer(now) or (
+            not self._is_catching_up(now) and core.fire_timer(now)
+        )
+
+    def _take_other_work(self, now: float) -> bool:
+        if self._inputs or self.core.has_work_on_disk(now):
+            return _take_turns(self._turns, lambda take: take(now))
+        return self._take_new_work(self._requests_topic, now)
 
     def next_due(self) -> float | None:
         """When a step will be possible without any further input."""
@@ -283,14 +298,14 @@ class Node:
         record = self._new_work[topic].take()
         if record.timestamp:
             self._next.observations.append(WaitedInKafka(now - record.timestamp))
-        self._handle(record, now)
+        self._handle(record, now, is_new_work=True)
         return True
 
-    def _handle(self, record: Record, now: float) -> None:
+    def _handle(self, record: Record, now: float, *, is_new_work: bool) -> None:
         place = record.place
         if record.offset < self.positions[place]:
             raise TopicChanged(f"{record.topic} went back to offset {record.offset}")
-        self.core.on_record(record, now)
+        self.core.on_record(record, now, is_new_work=is_new_work)
         self._next.offsets[place] = self.positions[place] = record.offset + 1
 
     def _is_catching_up(self, now: float) -> bool:
@@ -326,13 +341,14 @@ class Node:
         transaction, self._next, self._is_awaited = self._next, Transaction(), False
         transaction.size = self.batch_size.bytes
         transaction.rows, transaction.for_store = self.table.cut(now, may_lag=self.serving)
+        transaction.partitions = {number for _, number, _ in transaction.rows}
         transaction.floors = {n: each.floor for n, each in self.table.partitions.items()}
         self._add_fence(transaction)
         transaction.number = self.core.end_batch()
         return transaction
 
     def _add_fence(self, transaction: Transaction) -> None:
-        offsets, touched = transaction.offsets, {number for _, number, _ in transaction.rows}
+        offsets, touched = transaction.offsets, transaction.partitions
         sends = transaction.records or transaction.events or transaction.outside_replies
         # An input's offset will not do, because it is left out if its topic has been deleted.
         has_fence = touched or any(p.topic not in self._layout.input_topic_ids for p in offsets)

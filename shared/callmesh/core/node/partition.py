@@ -140,6 +140,7 @@ class Partition:
         self.jobs.drop()
         self.runs.drop()
         self._upkeep.drop()
+        self._world.deferring.discard(self._number)
         self._world.timers.drop(self._number)
         self._world.chores.drop(self._number)
 

@@ -35,6 +35,10 @@ class Quarantine:
         return sum(run.open for run in (*self._repeat_suspects, *self._counted))
 
     @property
+    def has_suspects(self) -> bool:
+        return bool(self._repeat_suspects or self._counted)
+
+    @property
     def is_trying_suspects(self) -> bool:
         """Whether a death now would be blamed on a repeat suspect."""
         return self._in_turn or self._uncommitted_turns > 0

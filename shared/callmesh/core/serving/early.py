@@ -29,7 +29,7 @@ class Early:
 
     def keep(self, message: Cancel | Signal | PauseRun) -> None:
         key = _key(message)
-        row = self._get(key) or EarlyRow()
+        row = self._kept_for(message) or EarlyRow()
         if isinstance(message, Signal):
             if len(row.signals) >= MAX_EARLY_SIGNALS:
                 raise OverLimit(f"{MAX_EARLY_SIGNALS} signals already wait for this run to start")
@@ -43,17 +43,17 @@ class Early:
 
     def release(self, request: Request) -> None:
         """Its run has ended. What it never took is kept for a retry, as the run's own row is."""
-        if row := self._get(_key(request)):
+        if row := self._kept_for(request):
             for signal in row.signals:
                 signal.copied = None  # this was the copy that counted
             self._put(_key(request), row)
 
     def take_cancel(self, request: Request) -> Cancel | None:
-        key = _key(request)
-        row = self._get(key)
+        row = self._kept_for(request)
         if row is None or row.cancel is None or not row.cancel.covers(request):
             return None
         if row.cancel.up_to in (None, request.turn):
+            key = _key(request)
             if row.signals:
                 self._put(key, EarlyRow(signals=row.signals))
             else:
@@ -61,21 +61,22 @@ class Early:
         return row.cancel
 
     def take_pause(self, request: Request) -> bool:
-        row = self._get(_key(request))
+        row = self._kept_for(request)
         if row is None or not row.paused:
             return False
         self._put(_key(request), replace(row, paused=False))
         return True
 
     def take_signals(self, request: Request) -> list[Signal]:
-        row = self._get(_key(request))
+        row = self._kept_for(request)
         if row is None:
             return []
         self._state.delete(_key(request))
         return row.signals
 
-    def _get(self, key: str) -> EarlyRow | None:
-        return self._state.get(key, EarlyRow) if self._state.table.state.count("early") else None
+    def _kept_for(self, work: Addressed) -> EarlyRow | None:
+        is_any_kept = "early" in self._state.table.state.tallies
+        return self._state.get(_key(work), EarlyRow) if is_any_kept else None
 
     def _put(self, key: str, row: EarlyRow) -> None:
         row.expires_at = self._world.now + self._world.layout.duplicate_window

@@ -59,10 +59,14 @@ class Lines:
         """Whether work that has just become ready must join that line."""
         if not self._world.table.has_history:
             return False  # format 1 cannot say that work is dormant
+        if self._is_shut(capability, line):
+            return True
         ahead: tuple[Line, ...] = ("woken", line) if line == "new" else (line,)
-        return self._is_shut(capability, line) or any(
-            self._first(capability, each) for each in ahead
-        )
+        return capability in self._ready and any(self._first(capability, each) for each in ahead)
+
+    @property
+    def has_any_ready(self) -> bool:
+        return bool(self._ready)
 
     def is_backed_up(self, capability: str) -> bool:
         if self.is_full(capability):

@@ -116,7 +116,8 @@ class Questions:
             self._close(row)
 
     def withdraw_all(self, asker: Request) -> None:
-        for key in self._state.keys_in(asked_by(asker)) if len(self) else ():
+        is_any_open = "questions" in self._state.table.state.tallies
+        for key in self._state.keys_in(asked_by(asker)) if is_any_open else ():
             self.withdraw(self._state.read(key, QuestionRow).id)
 
     def _get_open(self, question_id: str) -> QuestionRow | None:

@@ -52,7 +52,8 @@ def _of_work(work: tuple[str, str, float], again: int, is_run: bool, parent: str
 
 
 def _id_of_call(call: CallRow) -> str:
-    return digest(call.request.call_id, call.started_at)[:16]
+    """A call's id is a digest already. With the time, a retried run's call gets another span."""
+    return f"{int(call.request.call_id[:16], 16) ^ int(call.started_at * 1e6):016x}"
 
 
 def _below(traceparent: str, own_id: str) -> Span:

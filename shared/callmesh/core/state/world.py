@@ -75,6 +75,7 @@ class World:
         # For what goes on while the worker has no partition, or its batch is full.
         self.handler_timers = Timers()
         self.effects = Effects()
+        self.deferring: set[int] = set()  # the partitions that may have deferred requests
         self.is_serving = False
         self.recoveries = 0
         self.now = 0.0

@@ -141,11 +141,13 @@ class Step:
 
     def reaction(self, revision: int) -> Reaction:
         texts = [command.canonical for command in self.commands]
-        shown = [_show(text, self.secrets) for text in texts[:_COMMANDS_SHOWN]]
+        whole = digest(*texts)
+        own = whole if len(texts) == 1 else None
+        shown = [_show(text, own, self.secrets) for text in texts[:_COMMANDS_SHOWN]]
         if more := len(texts) - len(shown):
             shown.append(f"and {more} more")
         return Reaction(
-            digest=_digest_of(texts),
+            digest=f"{_DIGEST_SCHEME}:{whole}",
             commands=shown,
             wake_at=self.wake_at,
             revision=revision,
@@ -155,7 +157,7 @@ class Step:
 
     @property
     def digest(self) -> str:
-        return _digest_of([command.canonical for command in self.commands])
+        return f"{_DIGEST_SCHEME}:{digest(*(command.canonical for command in self.commands))}"
 
     @property
     def reaction_bytes(self) -> int:
@@ -163,11 +165,7 @@ class Step:
         return 2 * _SHOWN_BYTES * (1 + min(len(self.commands), _COMMANDS_SHOWN))
 
 
-def _digest_of(commands: list[str]) -> str:
-    return f"{_DIGEST_SCHEME}:{digest(*commands)}"
-
-
-def _show(command: str, secrets: Set[str]) -> str:
+def _show(command: str, known_digest: str | None, secrets: Set[str]) -> str:
     text = clip(hide(command, secrets) if secrets else command, _SHOWN_BYTES)
     # Inputs that differ past the cut must still look different.
-    return text if text == command else f"{text} #{digest(command)[:6]}"
+    return text if text == command else f"{text} #{(known_digest or digest(command))[:6]}"

@@ -12,7 +12,6 @@ from collections.abc import Callable, Coroutine, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pydantic import JsonValue
@@ -43,7 +42,7 @@ from callmesh.protocol import limits
 from callmesh.protocol.base import Usage, add_usage
 from callmesh.protocol.json_schema import schema_of
 from callmesh.protocol.messages import Failure, Outcome, Request
-from callmesh.protocol.names import digest
+from callmesh.protocol.names import call_id_for, digest
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import (
     CallEnded,
@@ -123,7 +122,10 @@ class Instance:
         self._revision, self._step_bytes, self._event_bytes = revision, 0, 0
         self._values.rules = entry.reaction.rules if entry.reaction else RULES
         self.loop.now, self.loop.replaying = entry.at, entry.reaction is not None
-        self.loop.turn(None if isinstance(cause, TimerFired) else partial(self._deliver, cause))
+        if isinstance(cause, TimerFired):
+            self.loop.turn()
+        else:
+            self.loop.turn(self._deliver, cause)
         ending = self._wind_up()
         commands, self._commands = list(self._commands.values()), {}
         notes, self._notes = self._notes, []
@@ -161,14 +163,14 @@ class Instance:
             timeout,
             retry,
             _BLOCKS.get(),
-            self._spent(),
+            self._spent() if self.usage or self.request.spent else {},
             on_delay is not None,
             essence,
             capability._secrets,
             self._has_room_for_event(min(len(written.text), limits.MAX_PREVIEW_BYTES)),
             self._step_bytes > _MAX_BYTES_SENT_AT_ONCE,
         )
-        kept = self._done_before(command)
+        kept = self._done_before(command) if self._kept else None
         if kept:  # under its old id, which is the agent's idempotency key
             command = replace(command, call_id=kept.call_id, again=True)
         ended = (kept and kept.outcome) or await self._send(
@@ -317,7 +319,7 @@ class Instance:
     def _next_id(self) -> str:
         self._check_alive()
         self._calls_made += 1
-        return digest(self.seed, self._calls_made, self._revision)
+        return call_id_for(self.seed, self._calls_made, self._revision)
 
     def _done_before(self, command: Command) -> Kept | None:
         """By an earlier revision of this run."""
@@ -347,14 +349,14 @@ class Instance:
     def _make_room(self, size: int, *, by_first_rules: int) -> None:
         if self._values.rules == FIRST_RULES:
             size = by_first_rules
-        for name, count, limit in (
-            ("calls deep", self.request.depth + 1, limits.MAX_CALL_DEPTH),
-            ("open calls in one run", len(self.open_calls) + 1, limits.MAX_OPEN_CALLS),
-            ("calls in one run", self._calls_made, limits.MAX_CALLS_PER_RUN),
-            ("bytes of input at once", self._step_bytes + size, limits.MAX_STEP_BYTES),
-        ):
-            if count > limit:
-                raise OverLimit(f"this would be {count:,} {name}; the limit is {limit:,}")
+        if (depth := self.request.depth + 1) > limits.MAX_CALL_DEPTH:
+            raise _too_many(depth, "calls deep", limits.MAX_CALL_DEPTH)
+        if (count := len(self.open_calls) + 1) > limits.MAX_OPEN_CALLS:
+            raise _too_many(count, "open calls in one run", limits.MAX_OPEN_CALLS)
+        if self._calls_made > limits.MAX_CALLS_PER_RUN:
+            raise _too_many(self._calls_made, "calls in one run", limits.MAX_CALLS_PER_RUN)
+        if (total := self._step_bytes + size) > limits.MAX_STEP_BYTES:
+            raise _too_many(total, "bytes of input at once", limits.MAX_STEP_BYTES)
         self._step_bytes += size
         self.loop.headway += 1
 
@@ -385,12 +387,12 @@ class Instance:
 
     def _deliver(self, cause: Start | CallEnded | Delayed | Kept | Signalled | Interrupted) -> None:
         match cause:
+            case CallEnded():
+                self._end_call(cause)
             case Start():
                 self._memory_before = cause.memory
                 self.memory = copy.deepcopy(cause.memory) if cause.memory else {}
                 self._main = self.loop.create_task(self._run())
-            case CallEnded():
-                self._end_call(cause)
             case Delayed():
                 if delayed := self._delays.pop(cause.call_id, None):
                     delayed.set_result(cause)
@@ -422,7 +424,8 @@ class Instance:
                 receiver.set_result(None)
 
     def _end_call(self, ended: CallEnded) -> None:
-        self.usage = add_usage(self.usage, ended.usage)
+        if ended.usage:
+            self.usage = add_usage(self.usage, ended.usage)
         if waiting := self.open_calls.pop(ended.call_id, None):
             if ended.failure:
                 self._failed_calls[ended.call_id] = self._entry, ended.failure
@@ -483,6 +486,10 @@ class Instance:
             failure=failure, usage=self.usage, traceback=trace and clip_traceback(trace)
         )
         return Ending(outcome, max(entry, self.sealed_at))
+
+
+def _too_many(count: int, what: str, limit: int) -> OverLimit:
+    return OverLimit(f"this would be {count:,} {what}; the limit is {limit:,}")
 
 
 def _shown(data: Any, secrets: Set[str]) -> Any:

@@ -51,6 +51,17 @@ class _Task(_Ordered, asyncio.Task[Any]):
         self._log_destroy_pending = False
 
 
+class _Handle(asyncio.Handle):
+    """Asyncio's own asks its loop whether to keep a traceback, each time that one is made."""
+
+    __slots__ = ()
+
+    def __init__(self, callback: Any, args: Any, loop: "RunLoop", context: Any) -> None:
+        self._callback, self._args, self._loop, self._context = callback, args, loop, context
+        self._cancelled = False
+        self._repr = self._source_traceback = None
+
+
 def refuse_io(what: str) -> NoReturn:
     raise RuntimeError(
         f"a workflow cannot do I/O ({what}): move it to an agent, and use `await ctx.call(...)`"
@@ -86,12 +97,12 @@ class RunLoop(_Loop):  # type: ignore[misc]
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
         self._context = contextvars.Context()  # empty, so the host's variables cannot leak in
 
-    def turn(self, action: Callable[[], object] | None = None) -> None:
+    def turn(self, action: Callable[..., object] | None = None, *args: Any) -> None:
         """Does `action` on this loop, then runs until everything is blocked."""
         self.headway += 1
         ready = self._ready
         if action is not None:
-            ready.append(asyncio.Handle(action, (), self, self._context))
+            ready.append(_Handle(action, args, self, self._context))
         if self._cancellations:
             ready += self._next_turn
             self._next_turn, self._cancellations = [], {}
@@ -196,7 +207,9 @@ class RunLoop(_Loop):  # type: ignore[misc]
         self.tasks.pop(task, None)
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = _Handle(
+            callback, args, self, contextvars.copy_context() if context is None else context
+        )
         if self.dead:
             return handle
         if type(callback) is MethodType and repeats_a_cancellation(callback):
