@@ -1,4 +1,4 @@
-"""The Faust app of one worker: an agent for records, and timers for deadlines and heartbeats."""
+"""The Faust app of one worker: an agent for its inputs, and timers for deadlines and heartbeats."""
 
 from typing import Any, cast
 
@@ -43,7 +43,7 @@ class WorkerApp(HostedApp):
         )
         self.host = Host(connection, store, resources, monitor, fail)
         lanes = [connection.topic(lane) for lane in ("requests", "replies", "control")]
-        # Faust sees only a poll's empty value. The core decodes the records.
+        # The lanes are here only to be subscribed to: the transport gives them to the host.
         topics = self.topic(
             *dict.fromkeys(lanes + connection.inputs),
             key_type=bytes,
@@ -58,7 +58,7 @@ class WorkerApp(HostedApp):
         async for event in stream.events():
             poll = cast(Poll, event.message)
             for record in poll.records:
-                self.host.on_record(record)
+                self.host.on_input(record)
             poll.records.clear()  # or an idle stream would keep them
             poll.taken.set()
 

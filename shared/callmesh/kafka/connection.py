@@ -93,9 +93,7 @@ class Connection:
         self.origins = self._origins(found)
         if any(cluster.ends(state.places).values()):
             self._check_not_grown()
-        self.sender = Sender(
-            self.clients, int(__import__("os").environ.get("LINGER", 0)), prompt=False
-        )
+        self.sender = Sender(self.clients, linger_ms=0, prompt=False)
         self.event_sender = Sender(self.clients, _EVENT_LINGER_MS, prompt=False)
         # Someone may be reading along, and the last words should come before the call's end.
         self.stream_sender = Sender(self.clients, prompt=False)
@@ -139,8 +137,12 @@ class Connection:
         # From their first step, our runs must find our own agents, and all that came before them.
         self._read_registry()
 
-    def send_heartbeat(self, open_breakers: list[str], overflowing: list[str]) -> None:
-        self.sender.send_and_forget([self.pulse.beat(time.time(), open_breakers, overflowing)])
+    def send_heartbeat(
+        self, open_breakers: list[str], overflowing: list[str], owns: list[int]
+    ) -> None:
+        self.sender.send_and_forget(
+            [self.pulse.beat(time.time(), open_breakers, overflowing, owns)]
+        )
 
     def flush(self) -> None:
         self.outbox.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -89,7 +90,9 @@ class Host:
         self._pump_scheduled = False
         self._pumped_at, self._stall_seconds = time.time(), connection.clients.session_seconds / 2
         self._eager = Receipt()  # those sent since the last cut
-        self._dirty, self._urgent = asyncio.Event(), asyncio.Event()
+        self._commit_due = asyncio.Event()
+        self._commit_timer: asyncio.TimerHandle | None = None
+        self._commit_at = math.inf
         self._committing = asyncio.Lock()
         self._writer = Writer(connection)
         self._recoveries = Recoveries()
@@ -106,12 +109,9 @@ class Host:
 
     # Inputs.
 
-    def on_record(self, record: Record) -> None:
-        if record.topic in self.connection.inputs:
-            self._unchecked.put(record)
-            self._check_wanted.set()
-        else:
-            self.node.on_record(record)
+    def on_input(self, record: Record) -> None:
+        self._unchecked.put(record)
+        self._check_wanted.set()
 
     async def check_forever(self) -> NoReturn:
         """Lets input records through once their topic is known to be the one that we began with."""
@@ -285,7 +285,9 @@ class Host:
 
     def beat(self) -> None:
         core, partitions = self.core, self.node.table.partitions.values()
-        self.connection.send_heartbeat(core.open_breakers, core.overflowing)
+        self.connection.send_heartbeat(
+            core.open_breakers, core.overflowing, [*self.node.table.partitions]
+        )
         notes = [f"{name} is full" for name in core.full_capabilities]
         if any(partition.is_reading("history") for partition in partitions):
             notes.append("new work waits for the history to be read")
@@ -354,9 +356,22 @@ class Host:
         for warning in effects.warnings:
             warn(warning)
         if (seconds := self.node.commit_within) is not None:
-            self._dirty.set()
-            if not seconds:
-                self._urgent.set()
+            self._commit_within(seconds)
+
+    def _commit_within(self, seconds: float) -> None:
+        # A millisecond is as fine as the loop's timers are.
+        if (when := time.monotonic() + seconds) < self._commit_at - 0.001:
+            self._forget_commit_time()
+            self._commit_at = when
+            if seconds:
+                self._commit_timer = self._loop.call_later(seconds, self._commit_due.set)
+            else:
+                self._commit_due.set()
+
+    def _forget_commit_time(self) -> None:
+        if self._commit_timer is not None:
+            self._commit_timer.cancel()
+        self._commit_timer, self._commit_at = None, math.inf
 
     def _send_event(self, event: Draft) -> None:
         """A handler's own can come from its thread."""
@@ -379,11 +394,9 @@ class Host:
     # Transactions.
 
     async def commit_forever(self) -> NoReturn:
-        """Commits as soon as the last commit ends: at once when idle, in big batches under load."""
+        """One at a time, so batches are small when idle and big under load."""
         while True:
-            await self._dirty.wait()
-            if seconds := self.node.commit_within:
-                await _wait(self._urgent, seconds)
+            await self._commit_due.wait()
             await self._commit()
 
     async def _commit(self) -> None:
@@ -412,8 +425,8 @@ class Host:
         self._carry_out()
         transaction, eager = self.node.cut(time.time()), self._eager
         self._eager = Receipt()
-        self._dirty.clear()
-        self._urgent.clear()
+        self._commit_due.clear()
+        self._forget_commit_time()
         self.wake()
         written_up_to: dict[Part, int] = {}
         if self._assignment is not None and transaction.offsets:

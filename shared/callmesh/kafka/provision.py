@@ -13,7 +13,7 @@ from callmesh.kafka.tuning import DAY_MS, HOUR_MS, MIB, MINUTE_MS, number_in
 from callmesh.protocol.limits import MAX_LETTER_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.names import LANES
 from callmesh.service import Service
-from callmesh.settings import Settings
+from callmesh.settings import DEFAULT_PARTITIONS, Settings
 
 
 def _kept_for(days: int) -> dict[str, str]:
@@ -44,7 +44,8 @@ def shared_plans(settings: Settings) -> list[TopicPlan]:
     lasting_deletions = {"delete.retention.ms": str(7 * DAY_MS)}
     return [
         TopicPlan(topics.registry, 1, _COMPACTED | lasting_deletions),
-        TopicPlan(topics.events, settings.partitions, _kept_for(3)),
+        # Every transaction writes to most of its partitions, and no worker has to own any.
+        TopicPlan(topics.events, min(settings.partitions, DEFAULT_PARTITIONS), _kept_for(3)),
         TopicPlan(topics.client_replies, settings.partitions, _kept_for(1)),
         TopicPlan(topics.dlq, 1, _kept_for(30) | room_for_letters),
         TopicPlan(topics.audit, 1, _kept_for(90)),

@@ -28,7 +28,7 @@ def _unused(*_: Any, **__: Any) -> NoReturn:
 
 
 class Poll(ConsumerMessage):
-    """One poll's records as one message, as Faust's stream has a fixed cost per message."""
+    """One poll's input records as one message, as Faust's stream has a fixed cost per message."""
 
     def __init__(self, records: list[Record], generation_id: int) -> None:
         first = records[0]  # Faust routes a message by its topic and partition
@@ -108,17 +108,24 @@ class Consumer(base.Consumer):
             if self._leaving:
                 return
             if polled.messages:
-                await self._stream(polled.messages)
+                await self._hand_over(list(map(record_of, polled.messages)))
             if polled.messages or polled.at_end:
                 host.on_polled(polled.at_end)
             while not (host.node.wants_records or self._leaving or self._interrupted):  # noqa: ASYNC110
                 await asyncio.sleep(_CROWDED_WAIT_SECONDS)
 
-    async def _stream(self, messages: list[Any]) -> None:
+    async def _hand_over(self, records: list[Record]) -> None:
         """Returns when the stream is empty again, so a rebalance never finds a record in it."""
-        poll = Poll([record_of(message) for message in messages], self.app.consumer_generation_id)
-        await self.callback(poll)
-        await poll.taken.wait()
+        host, inputs = self.app.host, []
+        for record in records:
+            if record.topic in host.connection.inputs:
+                inputs.append(record)
+            else:  # a call waits on it, and the stream would add a tenth to each hop
+                host.node.on_record(record)
+        if inputs:
+            poll = Poll(inputs, self.app.consumer_generation_id)
+            await self.callback(poll)
+            await poll.taken.wait()
 
     def _on_loop(self, step: Coroutine[Any, Any, None]) -> None:
         """Holds the polling thread, and with it the rebalance, until the step is done."""

@@ -12,6 +12,7 @@ CORRELATION_ID = "kafka_correlationId"
 REPLY_TOPIC = "kafka_replyTopic"
 REPLY_PARTITION = "kafka_replyPartition"
 TRACEPARENT = "traceparent"
+FOR_PARTITION = "callmesh_forPartition"  # see `core/state/carriers.py`
 
 _TOPIC = re.compile(TOPIC_PATTERN.encode())
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")

@@ -94,6 +94,11 @@ class Heartbeat(Versioned):
     overflowing: list[str] | None = Field(
         default=None, description="Workflows whose input the service's other workers must hold"
     )
+    owns: list[Count] | None = Field(
+        default=None,
+        max_length=1000,
+        description="The worker's partitions. It takes their requests and replies on any of them.",
+    )
     silent_before: Count = Field(
         default=0, description="A service whose last record is before this offset is silent"
     )

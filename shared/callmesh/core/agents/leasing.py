@@ -65,7 +65,7 @@ class Leasing:
             return True
         requests = Place(world.topics.of(world.service.name, "requests"), state.partition)
         is_early = world.now < self._began_at + _TICKS_FOR_WORD * RENEWAL_SECONDS
-        is_behind = requests not in state.first_ends
+        is_behind = requests not in world.ages.first_ends
         return (is_early or is_behind) and state.has_unmarked_leases and world.has_leases
 
     def wait_for_word(self, key: str, row: JobRow) -> None:

@@ -26,7 +26,8 @@ def send_events(
 
 
 def fit_in_a_reply(events: list[AgentEvent]) -> bool:
-    return len(events) == 1 and events[0].text is None
+    """Only if the handler has said nothing, and its start has not been sent already."""
+    return len(events) == 1 and events[0].kind == "started"
 
 
 def _without(events: list[AgentEvent], secrets: Set[str]) -> Iterator[AgentEvent]:

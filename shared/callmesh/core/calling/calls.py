@@ -25,6 +25,7 @@ from callmesh.core.calling.routes import (
     MISROUTED,
     LocalAgents,
     delay_of,
+    is_travelling,
     report_unserved,
     request_record,
 )
@@ -159,7 +160,7 @@ class Calls:
         return digest(self._world.life, request.capability, request.input_json.text)
 
     def restore(self, call: CallRow, size: int) -> None:
-        self._track(call)
+        self._track(call, self._state.late_replies_until if is_travelling(call) else 0.0)
         self.open.note_size(call, size)
         self.budgets.restore_reservation(call)
         self._watch(call)
@@ -540,12 +541,14 @@ class Calls:
             ended.output_json = output
         self._on_entry(run_of(call), ended)
 
-    def _track(self, call: CallRow) -> None:
-        call_id = call.request.call_id
+    def _track(self, call: CallRow, not_before: float = 0.0) -> None:
+        call_id, deadline = call.request.call_id, call.request.deadline
         self.open.add(call)
         if call.state != "held":
             on_deadline = partial(self._on_deadline, call)
-            self._state.set_timer("call deadline", call_id, call.request.deadline, on_deadline)
+            self._state.set_timer(
+                "call deadline", call_id, deadline and max(deadline, not_before), on_deadline
+            )
             if call.scopes and (until := ends_at(call)) is not None:
                 on_deadline = partial(self._on_budget_deadline, call, until)
                 self._state.set_timer("budget deadline", call_id, until, on_deadline)

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from callmesh.core.state.carriers import Loose
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.observations import Notice
 from callmesh.core.state.partition_state import PartitionState
@@ -48,7 +49,15 @@ def request_record(state: PartitionState, call: CallRow) -> Record:
     if call.route is None:
         return Record("", None, key, call.request.encode(), headers)
     topic = topics.of(call.route.service, call.route.lane)
-    return Record(topic, call.route.partition, key, call.request.encode(), headers)
+    kind = (
+        Record if call.route.workflow else Loose
+    )  # a key's runs begin in the order of their calls
+    return kind(topic, call.route.partition, key, call.request.encode(), headers)
+
+
+def is_travelling(call: CallRow) -> bool:
+    """Whether a carrier may have its reply."""
+    return call.state == "sent" and not call.local and not (call.route and call.route.workflow)
 
 
 def report_unserved(world: World, request: Request, *, event: bool) -> None:

@@ -24,6 +24,7 @@ from callmesh.core.runs.room import Room
 from callmesh.core.runs.runs import WorkerRuns
 from callmesh.core.serving.lines import Lines
 from callmesh.core.state.batch import AT_ONCE, BatchSize
+from callmesh.core.state.carriers import carried_for
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Census
@@ -104,6 +105,10 @@ class Core:
 
     def _count_suspects(self) -> int:
         return len(self._scheduler.suspects) + len(self._quarantine)
+
+    @property
+    def now(self) -> float:
+        return self._world.now
 
     @property
     def is_serving(self) -> bool:
@@ -250,12 +255,16 @@ class Core:
         if record.topic in self._readers:
             for workflow in self._readers[record.topic]:
                 take_in(self._world, workflow, record)
+            return
+        number = carried_for(record, self._world.layout.partitions)
+        if partition := self._partitions.get((record.partition or 0) if number is None else number):
+            partition.on_record(record)
         else:
-            self._partitions[record.partition or 0].on_record(record)
+            self._world.effects.records.append(record._replace(partition=number))
 
     def on_read_to_end(self, place: Place, end: int) -> None:
-        if partition := self._partitions.get(place.partition):
-            partition.on_read_to_end(place, end)
+        if place.partition in self._partitions:
+            self._world.ages.first_ends.setdefault(place, end)
 
     def fire_timer(self, now: float) -> bool:
         """Fires the earliest timer. False if none was due, or the batch is full."""
@@ -371,7 +380,12 @@ class Core:
         self._world.write_events()
         self._size.count(self._world.effects)
         effects, self._world.effects = self._world.effects, Effects()
+        effects.eager = self.bundle(effects.eager)
         return effects
+
+    def bundle(self, records: list[Record]) -> list[Record]:
+        world = self._world
+        return world.directory.carriers.bundle(records, world.topics, world.now)
 
     def _at(self, now: float, cause: str = "") -> None:
         self._world.now, self._world.cause = now, cause

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from callmesh.core.node.core import Core
+from callmesh.core.node.pacing import Pacing
 from callmesh.core.node.record_queue import RecordQueue
 from callmesh.core.state.batch import MAX_BATCH_BYTES, BatchSize
 from callmesh.core.state.checkpoint import LogFacts
@@ -24,16 +25,13 @@ from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Observation, WaitedInKafka
 from callmesh.core.state.table import Changes, Part, StoreBatch, Table
+from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.world import Layout
 from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record, TopicChanged
 from callmesh.protocol.rows import JobRow
 from callmesh.service import Service
 
-# Nobody waits on job rows, early calls' rows or events, so their commit is delayed to batch them.
-LAZY_COMMIT_SECONDS = 0.2
-# After a takeover, timers wait for the replies that came meanwhile, but not for ever.
-CATCH_UP_SECONDS = 5.0
 # A partition that moved away comes back within a deploy, if at all.
 _UNOWNED_KEPT_SECONDS = 3600.0
 
@@ -88,6 +86,7 @@ class Node:
         self._fetched: dict[Place, int] = {}
         self._next = Transaction()
         self._is_awaited = self._was_full = False
+        self._pacing = Pacing()
 
     @property
     def serving(self) -> bool:
@@ -331,17 +330,23 @@ class Node:
     @property
     def commit_within(self) -> float | None:
         """In how many seconds to cut the next transaction. None while it would be empty."""
-        if self._is_awaited or self.core.is_batch_full:
+        if self.core.is_batch_full:
             return 0.0
+        if self._is_awaited:
+            return self._pacing.pause_left(self.core.now) if self.serving else 0.0
         has_content = self._next.events or self._next.offsets or self.table.has_changes
-        return LAZY_COMMIT_SECONDS if has_content else None
+        return self._pacing.lazy_seconds if has_content else None
 
     def cut(self, now: float) -> Transaction:
         """Take the effects first. With no offsets, the transaction has nothing to write."""
         transaction, self._next, self._is_awaited = self._next, Transaction(), False
         transaction.size = self.batch_size.bytes
+        transaction.records = self.core.bundle(transaction.records)
         transaction.rows, transaction.for_store = self.table.cut(now, may_lag=self.serving)
-        transaction.partitions = {number for _, number, _ in transaction.rows}
+        parts = {(changelog, number) for changelog, number, _ in transaction.rows}
+        transaction.partitions = {number for _, number in parts}
+        places = {record[:2] for record in transaction.records + transaction.events}
+        self._pacing.on_cut(len(parts) + len(places), now)
         transaction.floors = {n: each.floor for n, each in self.table.partitions.items()}
         self._add_fence(transaction)
         transaction.number = self.core.end_batch()

@@ -20,9 +20,12 @@ from callmesh.core.node.upkeep import Upkeep
 from callmesh.core.runs.runs import Runs, WorkerRuns
 from callmesh.core.serving.questions import Questions
 from callmesh.core.serving.request_log import Arrival, RequestLog
+from callmesh.core.state.ages import Age
+from callmesh.core.state.carriers import carried_for, sent_on
 from callmesh.core.state.observations import Census, Notice
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.sweep import Sweep
+from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.world import World
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
@@ -51,7 +54,7 @@ from callmesh.protocol.messages import (
     secret_fields_in,
 )
 from callmesh.protocol.names import partition_of
-from callmesh.protocol.records import Place, Record
+from callmesh.protocol.records import Record
 from callmesh.protocol.reports import Standing
 from callmesh.protocol.rows import (
     DetachedRow,
@@ -98,6 +101,9 @@ class Partition:
     def restore(self) -> None:
         """Brings into memory what the last owner had there. The rest stays on disk."""
         self._requests.ownership.restore()
+        world = self._world
+        if world.table.has_history and not world.table.partitions.keys() >= {*range(self._number)}:
+            self._state.late_replies_until = world.now + CATCH_UP_SECONDS
         self._upkeep.begin()
         for key in self._state.keys_in("resident"):
             value = self._state.table.get(key) or b""
@@ -120,9 +126,6 @@ class Partition:
         self._upkeep.on_history_read()
         self.deferral.resume()
 
-    def on_read_to_end(self, place: Place, end: int) -> None:
-        self._state.first_ends.setdefault(place, end)
-
     def count_into(self, census: Census) -> None:
         self.runs.count_into(census)
         self.jobs.count_into(census)
@@ -140,6 +143,7 @@ class Partition:
         self.jobs.drop()
         self.runs.drop()
         self._upkeep.drop()
+        self._world.ages.drop(self._number)
         self._world.deferring.discard(self._number)
         self._world.timers.drop(self._number)
         self._world.chores.drop(self._number)
@@ -206,7 +210,7 @@ class Partition:
     def _forward(self, name: str, record: Record) -> bool:
         """Passes on a message for a call or a question that a resize has moved."""
         if row := self._state.get(row_key("forward", name), ForwardRow):
-            self._world.effects.records.append(record._replace(partition=row.partition))
+            self._world.effects.records.append(sent_on(record, row.partition))
         return row is not None
 
     # Before the history is read.
@@ -261,7 +265,7 @@ class Partition:
 
     def _on_request(self, request: Request, record: Record) -> None:
         address = self._address_of(record)
-        arrival = Arrival(request, address, traceparent_of(record), self._state.age_of(record))
+        arrival = Arrival(request, address, traceparent_of(record), self._age_of(record))
         if request.is_early and self._is_for_a_workflow(request):
             self._requests.refuse(arrival, misrouted(may_have_happened=False))
             return
@@ -281,6 +285,14 @@ class Partition:
             self.runs.accept(arrival)
         else:
             self.jobs.accept(arrival)
+
+    def _age_of(self, record: Record) -> Age:
+        """The last owner may have read a request on its carrier, from which it was passed on."""
+        if self._state.has_unmarked_leases and record.partition == self._number:
+            partitions = self._world.layout.partitions
+            if carried_for(record, partitions) is not None:
+                return "oldest"
+        return self._world.ages.of(record)
 
     def _check(self, arrival: Arrival, *, with_home: bool) -> int:
         """Returns the partition that should handle the request next.

@@ -35,13 +35,20 @@ class Pulse:
         self._echoes: deque[tuple[float, int]] = deque()
         self._overflowing_until: dict[str, float] = {}
 
-    def beat(self, at: float, open_breakers: list[str], overflowing: Sequence[str] = ()) -> Record:
+    def beat(
+        self,
+        at: float,
+        open_breakers: list[str],
+        overflowing: Sequence[str] = (),
+        owns: Sequence[int] = (),
+    ) -> Record:
         beat = Heartbeat(
             service=self._service,
             at=at,
             open_breakers=open_breakers[:_MAX_BREAKERS_TOLD],
             has_history=self._has_history or None,
             overflowing=list(overflowing) or None,
+            owns=sorted(owns) if self._has_history and owns else None,
             silent_before=self._directory.silent_before,
         )
         self._awaited = beat.encode()  # an earlier one that is still out has come too late

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from callmesh.core.calling.calls import Calls
+from callmesh.core.calling.routes import is_travelling
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.keys import Keys
 from callmesh.core.runs.room import Room
@@ -64,6 +65,8 @@ class Residency:
             if part.startswith("call/"):
                 self._calls.restore(call := decode_as(part, value, CallRow), len(value))
                 run.has_redrives |= bool(call.redriven)
+                if is_travelling(call):
+                    run.wakes_from = self._state.late_replies_until
             else:
                 self._calls.budgets.restore(decode_as(part, value, AccountRow))
         return run

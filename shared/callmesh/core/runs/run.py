@@ -12,7 +12,7 @@ from callmesh.protocol.rows import Line, RunRow
 class Run:
     __slots__ = (
         *("_state", "_traceparent", "has_redrives", "id", "in_line", "is_heavy"),
-        *("journal", "key", "partition", "phase", "row", "row_bytes"),
+        *("journal", "key", "partition", "phase", "row", "row_bytes", "wakes_from"),
     )
 
     def __init__(
@@ -30,6 +30,7 @@ class Run:
         )
         self.has_redrives = False  # held calls that go out once it has room
         self.is_heavy: bool | None = None  # whether its last step here was
+        self.wakes_from = 0.0  # its timers wait so long for replies that came in time
         self._state = state
         self._traceparent: str | None = None
 

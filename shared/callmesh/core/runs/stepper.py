@@ -273,7 +273,8 @@ class Stepper:
 
     def rest(self, run: Run) -> None:
         if (when := run.journal.wake_at) is not None and run.begun and not run.halt:
-            self._state.set_timer("wake", run.key, when, partial(self.wake, run, _TIMER_FIRED))
+            wake = partial(self.wake, run, _TIMER_FIRED)
+            self._state.set_timer("wake", run.key, max(when, run.wakes_from), wake)
         else:
             self._state.clear_timer("wake", run.key)
         if run.journal.has_undelivered and self._world.is_batch_full and not run.halt:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, fields, replace
 
 from callmesh.core.serving.early import Early
 from callmesh.core.serving.ownership import Ownership
+from callmesh.core.state.ages import Age
+from callmesh.core.state.carriers import Loose
 from callmesh.core.state.observations import Ended
-from callmesh.core.state.partition_state import Age, PartitionState
+from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.young_rows import ENVELOPE_BYTES
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.letters import FailedCall
@@ -160,9 +162,11 @@ class RequestLog:
             return
         effects = self._world.effects
         key, value = request.call_id.encode(), Reply.to(request, outcome, events).encode()
+        # Unless its events have gone ahead, in messages that it must not overtake.
+        kind = Loose if eager and (events or not request.is_early) else Record
         for address in addresses:
             headers = [*address.reply_headers(), *trace_headers(traceparent)]
-            record = Record(address.topic, address.partition, key, value, headers)
+            record = kind(address.topic, address.partition, key, value, headers)
             if not self._world.topics.is_reply_topic(address.topic):
                 effects.outside_replies.append(record)
             else:

@@ -3,6 +3,7 @@
 from collections import deque
 from difflib import get_close_matches
 
+from callmesh.core.state.carriers import Carriers
 from callmesh.protocol.limits import MAX_LIVES_TOLD
 from callmesh.protocol.messages import LeasedCall
 from callmesh.protocol.records import Record
@@ -32,6 +33,7 @@ class Directory:
     def __init__(self, own_service: str | None = None) -> None:
         self.registrations: dict[str, Registration] = {}
         self.paused: set[str] = set()
+        self.carriers = Carriers()
         self.heartbeats: dict[str, float] = {}
         self.answering: dict[str, bool] = {}  # whether each service's workers answer queries
         self.silent: set[str] = set()
@@ -75,6 +77,7 @@ class Directory:
                 self._hear(entry.service, record)
             case Heartbeat():
                 self.heartbeats[entry.service] = entry.at
+                self.carriers.note(entry.service, entry.owns or (), entry.at)
                 self.answering[entry.service] = bool(entry.has_history)
                 if entry.service == self._own_service:
                     self.told_overflowing.update(entry.overflowing or ())

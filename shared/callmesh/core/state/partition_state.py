@@ -2,10 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from callmesh.core.state.world import World
-from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import Row, UnreadableRow, decode_row, entry_key
 from callmesh.protocol.slotted import Stored
 
@@ -13,11 +12,6 @@ R = TypeVar("R", bound=Stored)
 
 # Whatever killed the last owner came just after its last commit, so it comes up again at once.
 _SUSPECT_SECONDS = 2.0
-# A worker that keeps up has committed whatever it read longer ago than this.
-_UNCOMMITTED_SECONDS = 1.0
-
-# When a record was written: just after the last owner's last commit, later, or after the takeover.
-Age = Literal["oldest", "unread", "fresh"]
 
 
 class PartitionState:
@@ -29,8 +23,8 @@ class PartitionState:
         self.has_unmarked_leases = False  # any job may be running in another worker
         self.quick_deaths = 0
         self.has_suspect_input = False  # whenever it came, and from wherever
-        self.first_ends: dict[Place, int] = {}  # no earlier owner has seen a record past these
-        self._first_written: dict[Place, float] = {}
+        # A reply that came in time may yet be passed on by another partition's new owner.
+        self.late_replies_until = 0.0
         self._suspect_until: dict[str, float] = {}
 
     @property
@@ -46,13 +40,6 @@ class PartitionState:
             return True
         now = self.world.now
         return now < self._suspect_until.setdefault(self.world.cause, now + _SUSPECT_SECONDS)
-
-    def age_of(self, record: Record) -> Age:
-        place = record.place
-        if place in self.first_ends and record.offset >= self.first_ends[place]:
-            return "fresh"
-        first = self._first_written.setdefault(place, record.timestamp)
-        return "oldest" if record.timestamp <= first + _UNCOMMITTED_SECONDS else "unread"
 
     def get(self, key: str, row_type: type[R]) -> R | None:
         value = self.table.get(key)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterable
 # The first item is the partition, or None for a timer of the whole worker.
 TimerId = tuple[int | None, str, Hashable]
 
+# After a takeover, timers wait for the replies that came meanwhile, but not for ever.
+CATCH_UP_SECONDS = 5.0
 _SLACK = 1024
 
 

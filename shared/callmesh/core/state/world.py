@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from callmesh.core.state.ages import Ages
 from callmesh.core.state.batch import AT_ONCE, BatchSize
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
@@ -75,6 +76,7 @@ class World:
         # For what goes on while the worker has no partition, or its batch is full.
         self.handler_timers = Timers()
         self.effects = Effects()
+        self.ages = Ages()
         self.deferring: set[int] = set()  # the partitions that may have deferred requests
         self.is_serving = False
         self.recoveries = 0
