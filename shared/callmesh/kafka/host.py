@@ -1,6 +1,7 @@
 """Does a node's I/O. Everything here runs on the event loop."""
 
 import asyncio
+import contextvars
 import logging
 import math
 import time
@@ -40,8 +41,8 @@ log = logging.getLogger("callmesh.worker")
 TICK_SECONDS = 0.25
 _RELAY_SECONDS = 0.05  # how long an early handler's events wait for its outcome
 _LEAST_ALARM_SECONDS = 0.002
-# Steps between turns of the event loop.
-_SLICE = 256
+# Steps between turns of the event loop. Each phase of a commit waits for a turn.
+_SLICE = 32
 # So little history is read before serving, which spares the first messages their deferral.
 _SHORT_HISTORY_RECORDS = 20_000
 # A topic that was made again may bring no record past our position, so an idle worker looks too.
@@ -82,6 +83,7 @@ class Host:
             monitor.enter if monitor.is_tracing else None,
         )
         self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()  # not that of a handler which wakes the core
         self._assignment: Assignment | None = None
         self._reading_history: asyncio.Task[None] | None = None
         self._unchecked = RecordQueue()  # input, until its topic's id has been checked
@@ -309,7 +311,7 @@ class Host:
     def wake(self) -> None:
         if not self._pump_scheduled:
             self._pump_scheduled = True
-            self._loop.call_soon(self._pump)
+            self._loop.call_soon(self._pump, context=self._context)
 
     def _pump(self) -> None:
         self._pump_scheduled = False
@@ -318,11 +320,12 @@ class Host:
             # By the time of day, which unlike the monotonic clock goes on while a machine sleeps.
             if self._pumped_at - pumped_at > self._stall_seconds:
                 self.core.on_stalled(time.time())
-            if self.node.take_turn(time.time(), _SLICE):
+            has_more = self.node.take_turn(time.time(), _SLICE)
+            self._carry_out()  # first, so that handlers and a commit go ahead of the next turn
+            if has_more:
                 self.wake()
             else:
                 self._set_alarm()
-            self._carry_out()
         except BaseException as error:  # half a step may have been applied
             self.fail(error)
 

@@ -40,6 +40,8 @@ _HEALTHY_SECONDS = 60.0
 _WEDGED_SECONDS = 120.0
 _UNWIND_SECONDS = 2.0
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# A commit's thread needs the interpreter dozens of times, and by default waits 5 ms for each.
+_SWITCH_SECONDS = 0.0005
 
 
 class Wedged(Exception):
@@ -118,6 +120,7 @@ class Worker:
             chores = list(map(asyncio.create_task, forever))
             await app.start()
             _collect_less_often()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             while not await _within(1, stop):
                 if name := host.handlers.wedged(_WEDGED_SECONDS):
                     self._fail(

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from callmesh.agent_context import AgentContext, BatchContext
@@ -34,7 +33,7 @@ _MAX_RETRY_AFTER = 7 * 86_400.0
 @dataclass(slots=True)
 class _Execution:
     agent: AgentDefinition
-    task: asyncio.Task[list[Outcome]]
+    task: asyncio.Task[None]
     contexts: list[AgentContext]
     stopped_at: float | None = None
 
@@ -68,7 +67,7 @@ class Handlers:
         }
 
     @property
-    def tasks(self) -> list[asyncio.Task[list[Outcome]]]:
+    def tasks(self) -> list[asyncio.Task[None]]:
         return [execution.task for execution in self._executions.values()]
 
     @property
@@ -95,12 +94,11 @@ class Handlers:
             if self._enter_span:
                 variables.run(self._enter_span, span_of_work(begin.rows[0]))
         task = asyncio.get_running_loop().create_task(
-            self._attempt(agent, contexts), context=variables
+            self._execute(begin.execution, agent, contexts), context=variables
         )
         self._executions[begin.execution] = _Execution(agent, task, contexts)
         if early:
             self._early[begin.execution] = early
-        task.add_done_callback(partial(self._on_done, begin.execution))
 
     def relay_events(self, older_than: float) -> None:
         """Of the handlers that are still running."""
@@ -116,6 +114,8 @@ class Handlers:
             for context in execution.contexts:
                 context._cancelled = True
             execution.task.cancel()
+            # A task that is cancelled before its first step runs none of its code.
+            execution.task.add_done_callback(lambda _: self._end(execution_id, None))
 
     def stop_all(self) -> None:
         for execution_id in self._executions:
@@ -132,11 +132,21 @@ class Handlers:
                 return name
         return None
 
-    def _on_done(self, execution_id: str, task: asyncio.Task[list[Outcome]]) -> None:
-        execution = self._executions.pop(execution_id)
-        if not task.cancelled():
-            outcomes = task.result()
-        else:
+    async def _execute(
+        self, execution_id: str, agent: AgentDefinition, contexts: list[AgentContext]
+    ) -> None:
+        """It reports its own end, as a callback would come a turn of the loop later."""
+        try:
+            outcomes = await self._attempt(agent, contexts)
+        except asyncio.CancelledError:
+            self._end(execution_id, None)
+            raise
+        self._end(execution_id, outcomes)
+
+    def _end(self, execution_id: str, outcomes: list[Outcome] | None) -> None:
+        if (execution := self._executions.pop(execution_id, None)) is None:
+            return
+        if outcomes is None:
             failure = Failure(kind="error", message="the handler was cancelled", retryable=True)
             outcomes = [Outcome(failure=failure) for _ in execution.contexts]
         for row, reporter in self._early.pop(execution_id, ()):

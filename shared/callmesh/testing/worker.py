@@ -41,7 +41,7 @@ class MemoryWorker:
         host.node.serve(host.now)
 
     @property
-    def real_tasks(self) -> list[asyncio.Task[list[Outcome]]]:
+    def real_tasks(self) -> list[asyncio.Task[None]]:
         return [] if self._fake_loop else self._handlers.tasks
 
     def work(self) -> bool:
@@ -75,7 +75,7 @@ class MemoryWorker:
         host.cut_and_commit()
         return True
 
-    def crash(self) -> list[asyncio.Task[list[Outcome]]]:
+    def crash(self) -> list[asyncio.Task[None]]:
         """Returns the real tasks that are still unwinding."""
         self._on_handlers_loop(self._handlers.stop_all)
         self.host.crash()

@@ -34,6 +34,7 @@ from callmesh.service import Service
 
 # A partition that moved away comes back within a deploy, if at all.
 _UNOWNED_KEPT_SECONDS = 3600.0
+_MAX_TURNS_FOR_OLD_WORK = 12
 
 T = TypeVar("T")
 
@@ -87,6 +88,7 @@ class Node:
         self._next = Transaction()
         self._is_awaited = self._was_full = False
         self._pacing = Pacing()
+        self._has_workflows, self._turns_for_old_work = bool(service._workflows), 0
 
     @property
     def serving(self) -> bool:
@@ -219,10 +221,17 @@ class Node:
         return has_more
 
     def _take_steps(self, now: float, most_steps: int) -> bool:
+        """A turn that has handlers' outcomes takes no new work, unless too many in a row have.
+
+        Quick local calls then finish their runs before more begin. Otherwise each commit would find
+        many runs half done, and have to write their rows.
+        """
         cpu = self.core.cpu
+        self._turns_for_old_work = self._turns_for_old_work + 1 if self._finished else 0
+        only_old = self._has_workflows and self._turns_for_old_work % _MAX_TURNS_FOR_OLD_WORK > 0
         for _ in range(most_steps):
-            if not self.step(now) or cpu.must_yield:
-                return cpu.must_yield
+            if not self.step(now, only_old=only_old) or cpu.must_yield:
+                return only_old or cpu.must_yield
         return True
 
     def _tend_handlers(self, now: float) -> None:
@@ -234,7 +243,7 @@ class Node:
             while self.core.fire_handler_timer(now):
                 pass
 
-    def step(self, now: float) -> bool:
+    def step(self, now: float, *, only_old: bool = False) -> bool:
         """Gives the core one input. False if none waits, or the batch is full."""
         core = self.core
         if core.is_batch_full:
@@ -254,7 +263,7 @@ class Node:
         elif self._open_work:
             self._handle(self._open_work.take(), now, is_new_work=False)
         elif not (core.has_timer_due(now) and self._fire_timer(now)):
-            return self._take_other_work(now)
+            return not only_old and self._take_other_work(now)
         return True
 
     def _fire_timer(self, now: float) -> bool:
