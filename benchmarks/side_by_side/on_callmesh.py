@@ -1,9 +1,10 @@
 """triage-5 on callmesh: a client, and the workers of one of `services.MESHES`."""
 
+import json
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,38 @@ import psutil
 from benchmarks.side_by_side import measuring, services
 from callmesh import Client
 from callmesh.cli.output import say
+from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.launch import Launcher
 from callmesh.settings import Settings
 
 
 @contextmanager
 def workers(brokers: str, mode: str = "six_default", **settings: Any) -> Iterator[Launcher]:
-    """In a namespace of their own."""
+    """In a namespace of their own. With `mode` ending in `_twice`, the supervisor has two."""
+    mode, twice, _ = mode.partition("_twice")
     namespace = f"bench-{uuid.uuid4().hex[:8]}"
     targets = {s.name: f"{services.__name__}:{mode}_{s.name}" for s in services.MESHES[mode]}
     with tempfile.TemporaryDirectory() as folder:
         chosen = Settings(brokers=brokers, namespace=namespace, state_dir=folder, **settings)
         with Launcher(chosen, say, Path(folder)) as launcher:
             launcher.start_workers(targets, {})
+            if twice:
+                _add_worker(launcher, targets["supervisor"])
             yield launcher
+
+
+def _add_worker(launcher: Launcher, target: str) -> None:
+    launcher.start("second", ["-m", "callmesh", "worker", target, "--metrics-port=0"], {})
+    cluster, halves = launcher.connect(), set()
+    with closing(
+        Reader(cluster, from_beginning(cluster, cluster.settings.topics.registry))
+    ) as news:
+        while len(halves) < 2:
+            launcher.check()
+            owned = (json.loads(record.value).get("owns") for record in news.poll())
+            halves |= {
+                each[0] for each in owned if each and len(each) < cluster.settings.partitions
+            }
 
 
 def worker_of(launcher: Launcher, service: str) -> psutil.Process:

@@ -400,6 +400,8 @@ class Host:
         """One at a time, so batches are small when idle and big under load."""
         while True:
             await self._commit_due.wait()
+            while self.node.is_mid_wave:  # noqa: ASYNC110
+                await asyncio.sleep(0)
             await self._commit()
 
     async def _commit(self) -> None:

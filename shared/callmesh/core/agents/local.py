@@ -65,6 +65,7 @@ class LocalJobs:
         if self._leasing.is_in_crash_loop:
             self._leasing.wait_for_word(job.key, job.row)
         if early:
+            world.made_early_local_calls = True
             self.resume(job)
             return
         self._scheduler.add(job)

@@ -273,6 +273,11 @@ class Core:
         self._size.steps += fired
         return fired
 
+    def has_made_early_local_calls(self) -> bool:
+        """Since it was last asked."""
+        made, self._world.made_early_local_calls = self._world.made_early_local_calls, False
+        return made
+
     def has_timer_due(self, now: float) -> bool:
         return self._world.timers.is_due(now) or self._world.handler_timers.is_due(now)
 

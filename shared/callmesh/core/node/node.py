@@ -34,7 +34,7 @@ from callmesh.service import Service
 
 # A partition that moved away comes back within a deploy, if at all.
 _UNOWNED_KEPT_SECONDS = 3600.0
-_MAX_TURNS_FOR_OLD_WORK = 12
+_MAX_WAVE_TURNS = 12
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ class Node:
         self._next = Transaction()
         self._is_awaited = self._was_full = False
         self._pacing = Pacing()
-        self._has_workflows, self._turns_for_old_work = bool(service._workflows), 0
+        self._wave_turns = 0
 
     @property
     def serving(self) -> bool:
@@ -218,17 +218,21 @@ class Node:
         if self.serving:
             core.dispatch(now)
             self._was_full = core.is_batch_full
-        return has_more
+        goes_on = core.has_made_early_local_calls() or (self._wave_turns and self._finished)
+        self._wave_turns = (self._wave_turns + 1) % _MAX_WAVE_TURNS if goes_on else 0
+        return has_more or self.is_mid_wave
+
+    @property
+    def is_mid_wave(self) -> bool:
+        """Whether runs have just made local calls that may end by the next turn.
+
+        New work and the commit then wait for a few turns. Most such runs will have ended by then,
+        and their rows need never be written.
+        """
+        return self._wave_turns > 0
 
     def _take_steps(self, now: float, most_steps: int) -> bool:
-        """A turn that has handlers' outcomes takes no new work, unless too many in a row have.
-
-        Quick local calls then finish their runs before more begin. Otherwise each commit would find
-        many runs half done, and have to write their rows.
-        """
-        cpu = self.core.cpu
-        self._turns_for_old_work = self._turns_for_old_work + 1 if self._finished else 0
-        only_old = self._has_workflows and self._turns_for_old_work % _MAX_TURNS_FOR_OLD_WORK > 0
+        cpu, only_old = self.core.cpu, self.is_mid_wave and bool(self._finished)
         for _ in range(most_steps):
             if not self.step(now, only_old=only_old) or cpu.must_yield:
                 return only_old or cpu.must_yield

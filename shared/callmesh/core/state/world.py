@@ -78,7 +78,7 @@ class World:
         self.effects = Effects()
         self.ages = Ages()
         self.deferring: set[int] = set()  # the partitions that may have deferred requests
-        self.is_serving = False
+        self.is_serving = self.made_early_local_calls = False
         self.recoveries = 0
         self.now = 0.0
         self.cause = ""  # where the input being handled came from: a topic, timers or a restore
