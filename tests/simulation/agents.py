@@ -23,7 +23,8 @@ class Agents:
 
     def run(self, request):
         """The seconds that the handler takes, and its outcome: None if it kills the worker."""
-        self.worked_on.add(request.call_id)
+        if not request.is_early:  # or it only reads, and its step may have been rolled back
+            self.worked_on.add(request.call_id)
         if request.capability == "guarded":
             self.guarded.add(request.call_id)
         self._executions[request.capability, request.input] += 1
@@ -33,7 +34,8 @@ class Agents:
         seconds = self._rng.uniform(0, ATTEMPT_TIMEOUT / 2 if habit == "slow" else 0.2)
         allowed = request.budget and request.budget.amounts.get("tokens")
         usage = {"tokens": self._rng.randint(0, allowed)} if allowed else {}
-        success = Outcome(output=answer(request.capability, request.input), usage=usage)
+        stamp = f"#{self._executions.total()}" if habit == "stamped" else ""
+        success = Outcome(output=answer(request.capability, request.input) + stamp, usage=usage)
         if habit == "poison":
             return 0, None
         # A crash can use up a budgeted call's attempt unrun, and these must still end well.

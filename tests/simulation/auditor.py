@@ -1,21 +1,17 @@
-"""Holds the log to the promises, record by record. It never looks inside a worker."""
+"""Holds the log to the promises, record by record. It never looks inside a worker.
+
+Kafka keeps no order between topics, so a transaction's events are read before its other records.
+"""
 
 from collections import defaultdict
 
 from pydantic_core import from_json
 
+from callmesh.protocol.headers import FOR_PARTITION
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter
 from simulation.plans import endings
 from simulation.services import NOTICES, WORKFLOWS, output_of
-
-
-class Violation(Exception):
-    pass
-
-
-def require(condition, *words):
-    if not condition:
-        raise Violation(" ".join(map(str, words)))
+from simulation.violation import require
 
 
 class Auditor:
@@ -29,7 +25,10 @@ class Auditor:
             NOTICES.name: self._on_notice,
             **{output_of(workflow): self._on_result for workflow in WORKFLOWS},
         }
+        self._commitment = simulation.commitment
         self._calls = {}  # "open", "succeeded" or "failed", by id
+        self._just_ended = set()  # in the transaction that is being read
+        self._just_started = defaultdict(list)  # runs, by key
         self._call_ids = {}  # by run, revision and input
         self._sent_to = {}  # each attempt's partition
         self._results = defaultdict(list)
@@ -57,6 +56,14 @@ class Auditor:
             elif message["type"] == "cancel" and "up_to" in message:
                 self._recalled.add(message["call_id"])
 
+    def on_transaction_read(self):
+        for key, runs in self._just_started.items():
+            for run_id in runs:
+                self._begin_turn(key, run_id)
+        self._just_started.clear()
+        self._just_ended.clear()
+        self._commitment.on_transaction_read()
+
     # Calls.
 
     def _on_request(self, request, record):
@@ -70,12 +77,14 @@ class Auditor:
             call_id,
             *(request[n] for n in ("revision", "attempt", "waits")),
         )
-        sent_to = self._sent_to.setdefault(attempt, record.partition)
-        if (
-            sent_to != record.partition and self._simulation.log.resized
-        ):  # passed on to its new home
+        if "digest" in request and attempt[3:] == (1, 0):  # early: see commitment.py
             return
-        state = self._calls.get(call_id)
+        is_known, is_carried = attempt in self._sent_to, record.header(FOR_PARTITION) is not None
+        sent_to = self._sent_to.setdefault(attempt, record.partition)
+        is_passed_on = self._simulation.log.resized or is_carried
+        if is_known and sent_to != record.partition and is_passed_on:
+            return
+        state = "open" if call_id in self._just_ended else self._calls.get(call_id)
         require(state == "open", "call", call_id, "is requested, and it is not open but", state)
         step = request["parent"], request["revision"], str(value)
         first = self._call_ids.setdefault(step, call_id)
@@ -84,6 +93,7 @@ class Auditor:
     def _on_event(self, record):
         event = from_json(record.value)
         kind, call_id = event["kind"], event["call_id"]
+        self._commitment.on_event(event)
         require(kind != "parked", "run", call_id, "is parked:", event.get("text"))
         if kind == "called":
             self._started_since_called.discard(call_id)
@@ -100,6 +110,7 @@ class Auditor:
         elif kind == "ended" and "parent" in event:
             require(self._calls.get(call_id) == "open", "call", call_id, "ends twice")
             self._calls[call_id] = "failed" if "failure" in event else "succeeded"
+            self._just_ended.add(call_id)
             self._check_failure(call_id, event.get("failure"))
             # A plan's clean-up calls a sound agent, so only a budget or a person can refuse it.
             refused = event.get("failure", {}).get("kind") in ("budget", "denied")
@@ -114,15 +125,15 @@ class Auditor:
     # Runs.
 
     def _on_started(self, run_id):
-        again = run_id in self._started
         self._started.add(run_id)
         self._started_since_called.add(run_id)
-        if (key := self._key_of.get(run_id)) is None:
-            return
+        if (key := self._key_of.get(run_id)) is not None:
+            self._just_started[key].append(run_id)
+
+    def _begin_turn(self, key, run_id):
         holder = self._holders.setdefault(key, run_id)
         require(holder == run_id, "run", run_id, "starts while", holder, "has key", key)
-        if not again:
-            self._should_remember[run_id] = sorted(self._completed[key])
+        self._should_remember.setdefault(run_id, sorted(self._completed[key]))
         if run_id in self._roots and not self._results[run_id]:
             self._check_order(self._roots[run_id])
 
@@ -136,13 +147,17 @@ class Auditor:
     def _on_result(self, record):
         result = from_json(record.value)
         run_id, revision = result["run_id"], result["revision"]
+        key = self._key_of.get(run_id)
+        while run_id in self._just_started[key]:
+            self._begin_turn(key, self._just_started[key].pop(0))
         earlier = self._results[run_id]
         require(revision == len(earlier), "run", run_id, "has a second result", revision)
         require("completed" not in earlier, "run", run_id, "had completed, and ran again")
         earlier.append(result["status"])
+        self._commitment.on_result(run_id, result["output"])
         self._simulation.seen[f"{result['status']} runs"] += 1
         self._check_failure(run_id, result["error"])
-        if (key := self._key_of.get(run_id)) is not None:
+        if key is not None:
             self._end_turn(key, run_id, result["output"])
         if root := self._roots.get(run_id):
             require(revision <= root.retries, "run", run_id, "has a revision that nobody asked for")
@@ -167,6 +182,8 @@ class Auditor:
     def _on_client_reply(self, record):
         reply = from_json(record.value)
         self._answered.add(reply["call_id"])
+        if reply["capability"] in WORKFLOWS:
+            self._commitment.on_reply_of_run(reply["call_id"], reply.get("output"))
         self._check_ending(self._roots[reply["call_id"]], reply.get("output"), reply.get("failure"))
         self._check_failure(reply["call_id"], reply.get("failure"))
 

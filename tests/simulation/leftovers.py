@@ -2,7 +2,7 @@
 
 from callmesh.core.state.table import apply_change
 from callmesh.testing.host import MemoryHost
-from simulation.auditor import require
+from simulation.violation import require
 
 
 def check_idle(worker):

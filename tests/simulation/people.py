@@ -87,7 +87,7 @@ class People:
 
     def _start_run(self, name, planner):
         rng = self._rng
-        workflow = rng.choice(["flow", "flow", "keyed", "keyed", "child"])
+        workflow = rng.choice(["flow", "flow", "keyed", "keyed", "child", "child"])
         plan = planner.plan(rng.randint(1, 3), under_key=workflow == "keyed")
         plan = self._simulation.plan_of(name) if self._simulation.plan_of else plan
         if wants_signal := rng.random() < 0.15:

@@ -1,8 +1,9 @@
 """Random plans for the workflows, and the endings that each plan allows."""
 
 import itertools
+import re
 
-from simulation.services import AGENTS
+from simulation.services import AGENTS, READ_ONLY
 
 SIGNAL_VALUE = "signalled"
 
@@ -10,11 +11,12 @@ SIGNAL_VALUE = "signalled"
 _HABITS = {"fine": 24, "slow": 6, "flaky": 4, "hangs_once": 2, "away": 4, "mended": 3}
 _HABITS |= {"refuses": 2, "broken": 2, "hangs": 1, "poison": 0.4}
 _AGENTS = {"plain": 4, "batched": 2, "rated": 2, "inhouse": 2, "guarded": 1}
+_AGENTS |= {"lookup": 2, "scan": 1, "peek": 3, "metered": 1}
 _FAILS_AS = {"refuses": "terminal", "broken": "error", "mended": "error"}
 _FAILS_AS |= {"hangs": "attempt_timeout", "poison": "crashed"}
 _SHAPES = {"agent": 8, "in_turn": 3, "gather": 3, "group": 3, "workflow": 4, "timeout": 2}
 _SHAPES |= {"sleep": 1, "catch": 2, "finally": 2, "endless": 1}
-_SHAPES |= {"ask": 1.5, "publish": 1, "budget": 2}
+_SHAPES |= {"ask": 1.5, "publish": 1, "budget": 2, "chain": 4}
 _BUDGETS = [{"tokens": 15}, {"tokens": 50}, {"calls": 2}, {"calls": 6}, {"seconds": 4}]
 
 
@@ -40,7 +42,7 @@ class Planner:
                 return self._workflow_call(depth - 1, under_key)
             case "timeout":
                 return [shape, self._seconds(), inner()]
-            case "sleep" | "ask" | "publish":
+            case "sleep" | "ask" | "publish" | "chain":
                 return self._leaf(shape)
             case "catch" | "budget":
                 return [shape, *([rng.choice(_BUDGETS)] if shape == "budget" else []), inner()]
@@ -55,6 +57,9 @@ class Planner:
     def _leaf(self, shape):
         if shape == "sleep":
             return [shape, self._seconds()]
+        if shape == "chain":
+            first, second = self._rng.choice(READ_ONLY), pick(self._rng, _AGENTS)
+            return [shape, next(self._names), first, second]
         seconds = [self._rng.choice([None, self._seconds()])] if shape == "ask" else []
         return [shape, next(self._names), *seconds]
 
@@ -100,6 +105,9 @@ def endings(plan, may_crash, budgeted=False):
             return outputs | {f"caught-{kind}" for kind in failures}, set()
         case ["sleep", _]:
             return {"slept"}, set()
+        case ["chain", name, *agents]:
+            calls = [_call_endings(each, name, {}, may_crash, budgeted) for each in agents]
+            return {"chained"}, calls[0][1] | calls[1][1]
         case ["publish", _]:
             return {"published"}, set()
         case ["ask", name, seconds]:
@@ -132,3 +140,8 @@ def _budget(budgeted):
 
 def answer(capability, value):
     return f"{capability}({value})"
+
+
+def stamp_in(output):
+    """What an agent adds to its answer to a `stamped` input. No two executions add the same."""
+    return re.search(r"(#\d+)?$", output)[0]

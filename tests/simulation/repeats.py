@@ -3,7 +3,7 @@
 from collections import Counter
 
 from callmesh.core.agents.job import job_key
-from simulation.auditor import require
+from simulation.violation import require
 
 
 class Repeats:

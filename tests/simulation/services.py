@@ -20,10 +20,9 @@ class Report(BaseModel):
 
 
 WORKFLOWS = {name: Capability(name, Order, Report) for name in ("flow", "keyed", "child")}
-AGENTS = {
-    name: Capability(name, str, str)
-    for name in ("plain", "batched", "rated", "patient", "inhouse", "spare", "guarded")
-}
+READ_ONLY = "lookup", "scan", "peek"
+_ACTING = "plain", "batched", "rated", "patient", "inhouse", "metered", "spare", "guarded"
+AGENTS = {name: Capability(name, str, str) for name in (*READ_ONLY, *_ACTING)}
 ATTEMPT_TIMEOUT = 10.0
 NOTICES = Topic("notices")
 
@@ -58,6 +57,10 @@ def services(max_active_runs):
         tools.agent(AGENTS["guarded"], approval="guards", **timed),
         tools.agent(AGENTS["patient"], attempt_timeout=None),
         crew.agent(AGENTS["inhouse"], **timed),
+        tools.agent(AGENTS["lookup"], concurrency=2, read_only=True, **timed),
+        tools.batch(AGENTS["scan"], max_size=3, read_only=True, **timed),
+        crew.agent(AGENTS["peek"], concurrency=2, read_only=True, **timed),
+        crew.agent(AGENTS["metered"], concurrency=1, reserve=Reserve(tokens=10), **timed),
         crew.agent(AGENTS["spare"], **timed),
     ):
         declare(lambda ctx, value: None)  # never run: see agents.py
@@ -88,6 +91,14 @@ async def _call(ctx, capability, value, options):
         on_delay=(lambda delay: ctx.progress(delay.reason)) if options.get("watch") else None,
     )
     return value.text if isinstance(value, Report) else value
+
+
+async def _chain(ctx, name, first, second):
+    """Neither input is the same after a rollback: one has the time, and one a fresh answer."""
+    stamped = await ctx.call(AGENTS[first], f"{name}@{ctx.now().timestamp() % 1000:.3f}:stamped")
+    value = f"{name}.next{stamped[stamped.rindex('#') :]}:fine"
+    is_its_own = await ctx.call(AGENTS[second], value) == f"{second}({value})"
+    return "chained" if is_its_own else "given another input's reply"
 
 
 async def _in_turn(ctx, *plans):
@@ -163,6 +174,7 @@ _STEPS = {
     "publish": _publish,
     "budget": _budget,
     "call": _call,
+    "chain": _chain,
     "in_turn": _in_turn,
     "gather": _gather,
     "group": _group,

@@ -8,18 +8,21 @@ from functools import cache
 
 from callmesh.core.node.announce import registrations
 from callmesh.core.state.directory import Directory
+from callmesh.protocol.headers import FOR_PARTITION
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import decode_row
 from callmesh.testing.log import MemoryLog
 from simulation.agents import Agents
-from simulation.auditor import Auditor, Violation, require
+from simulation.auditor import Auditor
 from simulation.clock import COPY_HEADER, Clock
+from simulation.commitment import Commitment
 from simulation.faults import Faults
 from simulation.group import Group
 from simulation.leftovers import check_empty, check_idle, check_store
 from simulation.people import People
 from simulation.repeats import Repeats
 from simulation.services import services
+from simulation.violation import Violation, require
 
 _NAMESPACE = "sim"
 _STORM_SECONDS = 20.0
@@ -59,6 +62,8 @@ class Simulation:
         self.groups = [Group(self, service) for service in services(rng.choice([1, 2, 1000]))]
         self.heavy_steps = rng.choice([0, 0, 0.1, 0.5])
         self.repeats = Repeats()
+        self.commitment = Commitment()
+        self.carrier_news = rng.choice([0, 0.1, 0.5])
         self.silent = set()
         self.may_blame_the_innocent = False
         self.directory = Directory()
@@ -135,12 +140,14 @@ class Simulation:
                 self.directory.apply(record)
             if not is_copy:
                 self._auditor.read(record)
+                self.seen["carried records"] += record.header(FOR_PARTITION) is not None
                 for kind in "lease", "handback", "recall":
                     self.seen[f"{kind}s"] += f'"type":"{kind}"'.encode() in (record.value or b"")
                 self.seen["runs located"] += bool(_LOCATED.search(record.value or b""))
                 if record.topic.endswith((".requests", ".replies", ".control")):
                     self._faults.maybe_copy(record)
             self._wake_readers(record)
+        self._auditor.on_transaction_read()
 
     def _count_row(self, record):
         self.seen["deferred messages"] += record.key.startswith(b"deferred/") and bool(record.value)
@@ -153,6 +160,7 @@ class Simulation:
             if row.state == "open" and (row.id, row.asked_at) not in self._asked:
                 self._asked.add((row.id, row.asked_at))  # a sweep writes its row again
                 service, _ = self.log.topics.split(record.topic)
+                self.commitment.on_question(row)
                 self.people.on_question(service, record.partition, row)
 
     def _wake_readers(self, record):

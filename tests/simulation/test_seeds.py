@@ -95,6 +95,7 @@ def test_every_promise_holds_and_every_fault_is_met():
     faults += "long_absence", "upgrades", "writes of resizes", "die_draining", "pause_broker"
     faults += "recoveries", "abandoned commits that landed", "leases", "handbacks", "recalls"
     others = "copies", "poisonings", "redrive", "retry", "cancel", "answers", "paused runs"
+    others += "local calls", "handlers begun before their caller's commit", "carried records"
     others += "deferred messages", *(f'rows with "line":"{n}"' for n in ("woken", "new", "job"))
     assert all(seen[what] >= 10 for what in (*faults, *others)), seen
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from callmesh.core.node.node import Transaction
 from callmesh.core.serving.ownership import HistoryNeeded
-from callmesh.protocol.messages import Failure, Outcome
+from callmesh.core.state.observations import Stayed
+from callmesh.protocol.messages import AgentEvent, Failure, Outcome
 from callmesh.testing.host import MemoryHost
 
 # Expiries are far off. Firing them late, together, keeps a seed cheap.
@@ -274,7 +275,8 @@ class Worker:
             self.later(self.cut_off_until - self._simulation.log.now, self._deliver)
             return
         if self.is_unheard and self._rng.random() < 0.5:
-            self.host.outbox = [r for r in self.host.outbox if r.topic.endswith("replies")]
+            awaited = "replies", "requests"  # a commit waits for their delivery
+            self.host.outbox = [r for r in self.host.outbox if r.topic.endswith(awaited)]
         self.host.deliver()
 
     def _poll(self):
@@ -284,6 +286,8 @@ class Worker:
         if host.directory.silent != self._simulation.silent:
             host.directory.silent = set(self._simulation.silent)
             self.node.on_directory_change()
+        if self._rng.random() < self._simulation.carrier_news:
+            self._hear_of_carrier()
         places = [p for p in host.fetched if self.lagging_until.get(p, 0) <= host.log.now]
         self._rng.shuffle(places)
         for place in places:
@@ -293,6 +297,13 @@ class Worker:
                 self._clock.note(self.name, "fetches", *place, "up to", records[-1].offset)
                 has_more |= host.fetched[place] < len(host.log.partition(*place))
         return has_more
+
+    def _hear_of_carrier(self):
+        """As from a heartbeat, which may be wrong by now."""
+        group = self._rng.choice(self._simulation.groups)
+        if group.has_history:
+            owned = [n for n in range(group.partitions) if self._rng.random() < 0.8]
+            self.host.directory.carriers.note(group.service.name, owned, self.host.now)
 
     def _set_alarm(self):
         due = self.node.next_due()
@@ -310,6 +321,7 @@ class Worker:
     def _carry_out(self, effects):
         if effects.eager or effects.announcements:
             self.later(self._latency(), self._deliver)
+        self._simulation.seen["local calls"] += sum(type(o) is Stayed for o in effects.observations)
         for begin in effects.begin:
             self._begin(begin)
         for execution in effects.stop:
@@ -322,6 +334,11 @@ class Worker:
     def _begin(self, begin):
         self._clock.note(self.name, "begins", begin.execution, [r.input for r in begin.requests])
         self._simulation.repeats.on_begun(self, begin)
+        for request, row in zip(begin.requests, begin.rows, strict=True):
+            is_ahead = self._simulation.commitment.on_handler_begun(request)
+            self._simulation.seen["handlers begun before their caller's commit"] += is_ahead
+            if request.is_early:
+                self._report_start(begin.execution, row)
         seconds, outcomes = zip(*map(self._simulation.agents.run, begin.requests), strict=True)
         self._running[begin.execution] = outcomes
         if any(outcome is None for outcome in outcomes):
@@ -329,6 +346,11 @@ class Worker:
         elif max(seconds) < math.inf:
             # Not `later`: with the process stalled, the order of this and its timeout is unknown.
             self._clock.after(max(seconds), self._finish, begin.execution, outcomes)
+
+    def _report_start(self, execution, row):
+        started = AgentEvent(kind="started", at=self.host.now, execution=execution, sequence=0)
+        is_last = self._rng.random() < 0.7
+        self.later(0, lambda: self.node.on_relayed(row, [started], is_last, self.host.now))
 
     def _finish(self, execution, outcomes):
         if self._running.pop(execution, None):

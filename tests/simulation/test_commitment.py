@@ -1,0 +1,88 @@
+"""Breaks each rule of `commitment.py` in the core, and sees that the simulator notices."""
+
+import pytest
+
+from callmesh.core.agents.local import LocalJobs
+from callmesh.core.calling.calls import Calls
+from callmesh.core.serving.request_log import RequestLog
+from simulation import services
+from simulation.test_seeds import call, first_failure
+
+
+def hurry(monkeypatch, capability):
+    """Its requests leave before their commit, and its service takes them."""
+    go_out = Calls._go_out
+
+    def go_out_early(self, call, server):
+        if call.request.capability == capability and call.request.is_first_try:
+            call.request.digest = self._digest_of(call.request)
+        go_out(self, call, server)
+
+    monkeypatch.setattr(Calls, "_go_out", go_out_early)
+    for most_runs in 1, 2, 1000:
+        agents = services.services(most_runs)[-1]._agents
+        monkeypatch.setitem(vars(agents[capability]), "read_only", True)
+
+
+def take_a_reply_with_any_digest(monkeypatch):
+    monkeypatch.setattr("callmesh.core.calling.calls._is_about", lambda *_: True)
+
+
+def give_every_input_one_digest(monkeypatch):
+    digest_of = Calls._digest_of
+    monkeypatch.setattr(Calls, "_digest_of", lambda *given: digest_of(*given) and "0" * 24)
+
+
+def act_early_in_the_worker(monkeypatch):
+    start = LocalJobs.start
+    monkeypatch.setattr(LocalJobs, "start", lambda self, call, early: start(self, call, early=True))
+
+
+def act_early_across_kafka(monkeypatch):
+    hurry(monkeypatch, "rated")
+
+
+def spend_early(monkeypatch):
+    hurry(monkeypatch, "lookup")
+
+
+def ask_early(monkeypatch):
+    hurry(monkeypatch, "guarded")
+
+
+def give_a_result_early(monkeypatch):
+    reply = RequestLog.reply
+    monkeypatch.setattr(
+        RequestLog, "reply", lambda *given, **options: reply(*given, **options | {"eager": True})
+    )
+
+
+def chains(name):
+    links = ["chain", f"{name}.a", "lookup", "lookup"], ["chain", f"{name}.b", "scan", "lookup"]
+    return ["in_turn", *links]
+
+
+def looks_up_under_a_budget(name):
+    return ["budget", {"tokens": 50}, call(name, "fine", "lookup")]
+
+
+def needs_approval(name):
+    return call(name, "fine", "guarded")
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "plan_of", "words"),
+    [
+        (take_a_reply_with_any_digest, chains, "took another's reply"),
+        (give_every_input_one_digest, chains, "took another's reply"),
+        (act_early_in_the_worker, None, "an effect rests on no commit"),
+        (act_early_across_kafka, None, "an effect rests on no commit"),
+        (spend_early, looks_up_under_a_budget, "spending rests on no commit"),
+        (ask_early, needs_approval, "a question rests on no commit"),
+        (give_a_result_early, chains, "a result rests on no commit"),
+    ],
+)
+def test_a_broken_rule_is_caught(sabotage, plan_of, words, monkeypatch):
+    sabotage(monkeypatch)
+    _, failure = first_failure(plan_of)
+    assert words in failure.why
