@@ -29,12 +29,20 @@ class Runtime(NamedTuple):
     python: str = _PEERS_PYTHON
 
 
+OURS = {
+    report.SIX: "six_default",
+    report.SIX_READ_ONLY: "six_read_only",
+    report.ONE: "one_default",
+    report.ONE_READ_ONLY: "one_read_only",
+    report.ONE_TWICE: "one_read_only_twice",
+    report.NO_CALLS: "no_calls",
+}
 PEERS = {
     report.RESTATE_CALLS: Runtime("on_restate", "calls", servers.restate),
     report.RESTATE_STEPS: Runtime("on_restate", "steps", servers.restate),
     "LangGraph, SQLite": Runtime("on_langgraph", "sqlite", servers.sqlite),
     "LangGraph, Postgres": Runtime("on_langgraph", "postgres", servers.postgres),
-    "DBOS": Runtime("on_dbos", "postgres", servers.postgres),
+    report.DBOS: Runtime("on_dbos", "postgres", servers.postgres),
     "Temporal": Runtime("on_temporal", "remote", servers.temporal),
     "Temporal, local activities": Runtime("on_temporal", "local", servers.temporal),
 }
@@ -48,7 +56,7 @@ def run_once(runtime: Runtime) -> report.Figures:
 
 
 async def warm_up(brokers: str) -> None:
-    async with on_callmesh.runtime("", brokers) as submit:
+    async with on_callmesh.runtime(OURS[report.SIX], brokers) as submit:
         for case in _JVM_WARM_UP:
             await measuring.drive(submit, case)
 
@@ -72,7 +80,8 @@ def main(rounds: int, chosen: tuple[str, ...], chart: Path | None) -> None:
         uvloop.run(warm_up(broker.address))
         kafka = servers.Server(broker.address, broker.process.pid)
         runtimes = {
-            report.OURS: Runtime("on_callmesh", "", lambda: nullcontext(kafka), sys.executable)
+            name: Runtime("on_callmesh", mode, lambda: nullcontext(kafka), sys.executable)
+            for name, mode in OURS.items()
         }
         runtimes |= {name: PEERS[name] for name in chosen or PEERS}
         found: dict[str, list[report.Figures]] = {name: [] for name in runtimes}

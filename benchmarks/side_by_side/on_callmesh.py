@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -16,6 +17,8 @@ from callmesh.cli.output import say
 from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.launch import Launcher
 from callmesh.settings import Settings
+
+_JOIN_SECONDS = 60
 
 
 @contextmanager
@@ -34,17 +37,18 @@ def workers(brokers: str, mode: str = "six_default", **settings: Any) -> Iterato
 
 
 def _add_worker(launcher: Launcher, target: str) -> None:
+    """Returns once the two workers' heartbeats say that they share the partitions."""
     launcher.start("second", ["-m", "callmesh", "worker", target, "--metrics-port=0"], {})
-    cluster, halves = launcher.connect(), set()
-    with closing(
-        Reader(cluster, from_beginning(cluster, cluster.settings.topics.registry))
-    ) as news:
-        while len(halves) < 2:
+    cluster, until = launcher.connect(), time.monotonic() + _JOIN_SECONDS
+    shares: set[tuple[int, ...]] = set()
+    registry = from_beginning(cluster, cluster.settings.topics.registry)
+    with closing(Reader(cluster, registry)) as news:
+        while len(shares) < 2:
+            if time.monotonic() > until:
+                raise SystemExit(f"the second worker got no partition in {_JOIN_SECONDS} s")
             launcher.check()
-            owned = (json.loads(record.value).get("owns") for record in news.poll())
-            halves |= {
-                each[0] for each in owned if each and len(each) < cluster.settings.partitions
-            }
+            said = (json.loads(record.value or b"{}").get("owns", ()) for record in news.poll())
+            shares |= {tuple(each) for each in said if 0 < len(each) < cluster.settings.partitions}
 
 
 def worker_of(launcher: Launcher, service: str) -> psutil.Process:

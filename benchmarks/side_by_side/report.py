@@ -5,12 +5,31 @@ from statistics import median
 import pygal
 from pygal.style import Style
 
+from benchmarks.side_by_side.workload import STEPS_IN_A_ROW
+
 Figures = dict[str, dict[str, float]]  # by case, then by name
 Found = dict[str, list[Figures]]  # by runtime, one for each round
 
-OURS = "callmesh"
+SIX, SIX_READ_ONLY = "callmesh, six workers", "callmesh, six workers, read-only agents"
+ONE, ONE_READ_ONLY = "callmesh, one service", "callmesh, one service, read-only agents"
+ONE_TWICE = "callmesh, the same on two workers"
+NO_CALLS = "callmesh, a run with no calls"
 RESTATE_CALLS, RESTATE_STEPS = "Restate, calls between services", "Restate, steps in one process"
-BURST_FLOOR_SECONDS = 4
+DBOS = "DBOS"
+
+_RATE, _LATENCY = ("busy", "per_second"), ("alone", "median_ms")
+# Ours, the figure, and the peers whose best it is set against.
+_RATIOS = {
+    "Six workers, default settings: throughput": (SIX, _RATE, [RESTATE_CALLS]),
+    "Six workers, read-only agents: one at a time": (SIX_READ_ONLY, _LATENCY, [RESTATE_CALLS]),
+    "One service, read-only agents: throughput": (ONE_READ_ONLY, _RATE, [RESTATE_STEPS]),
+    "The same on two workers: throughput": (ONE_TWICE, _RATE, [RESTATE_STEPS]),
+    "One service, read-only agents: one at a time": (
+        ONE_READ_ONLY,
+        _LATENCY,
+        [RESTATE_STEPS, DBOS],
+    ),
+}
 
 _COLUMNS = {
     "Tickets a second, 256 in flight": ("busy", "per_second", 0),
@@ -29,22 +48,19 @@ def tables(found: Found) -> str:
         return f"{middle} ({low} to {high})"
 
     rows = [[runtime, *(cell(runtime, *how) for how in _COLUMNS.values())] for runtime in found]
-    return f"{table(['', *_COLUMNS], rows)}\n\n{table(['callmesh', 'Ratio'], _ratios(found))}"
+    ratios = table(["callmesh", "Against", "Ratio"], _ratios(found))
+    return f"{table(['', *_COLUMNS], rows)}\n\n{ratios}"
 
 
 def _ratios(found: Found) -> list[list[str]]:
-    def ratio(case: str, name: str, peer: str) -> str:
-        return f"{_median(found, OURS, case, name) / _median(found, peer, case, name):.2f}"
-
-    best = max(found.keys() - {OURS}, key=lambda peer: _median(found, peer, "busy", "per_second"))
-    rows = [
-        [f"Tickets a second, to the best peer ({best})", ratio("busy", "per_second", best)],
-        ["CPU a ticket, to that peer", ratio("busy", "cpu_ms", best)],
-    ]
-    if "DBOS" in found:
-        rows.append(["One at a time, to DBOS", ratio("alone", "median_ms", "DBOS")])
-    burst = _median(found, OURS, "burst", "seconds") / BURST_FLOOR_SECONDS
-    return [*rows, [f"1,000 at once, to the floor of {BURST_FLOOR_SECONDS} s", f"{burst:.2f}"]]
+    rows = []
+    for label, (ours, figure, peers) in _RATIOS.items():
+        if theirs := {peer: _median(found, peer, *figure) for peer in peers if peer in found}:
+            best = (max if figure == _RATE else min)(theirs, key=theirs.__getitem__)
+            rows.append([label, best, f"{_median(found, ours, *figure) / theirs[best]:.2f}"])
+    burst = _median(found, SIX, "burst", "seconds") / STEPS_IN_A_ROW
+    floor = f"The floor of {STEPS_IN_A_ROW} s"
+    return [*rows, ["Six workers: 1,000 at once", floor, f"{burst:.2f}"]]
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -53,10 +69,11 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def chart(found: Found) -> bytes:
     rates = {runtime: _median(found, runtime, "busy", "per_second") for runtime in found}
+    del rates[NO_CALLS]
     names = sorted(rates, key=rates.__getitem__)
     sizes = {"label_font_size": 14, "value_font_size": 14, "value_colors": ("black",)}
     style = Style(background="white", font_family="sans-serif", colors=("#5eead4",), **sizes)
-    bars = pygal.HorizontalBar(style=style, js=[], height=300, show_legend=False, print_values=True)
+    bars = pygal.HorizontalBar(style=style, js=[], height=420, show_legend=False, print_values=True)
     bars.title, bars.x_labels = "Tickets a second, with 256 in flight", names
     bars.add("", [round(rates[name]) for name in names])
     return bars.render()

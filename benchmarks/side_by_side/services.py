@@ -27,6 +27,13 @@ async def triage_ticket(ctx: WorkflowContext, ticket: Work) -> str:
     return await workload.flow(call, ticket.inputs[0], ticket.seconds)
 
 
+async def triage_with_no_calls(ctx: WorkflowContext, ticket: Work) -> str:
+    """The floor: what a run costs before it has made a call."""
+    if ticket.seconds:
+        await asyncio.sleep(workload.STEPS_IN_A_ROW * ticket.seconds)
+    return workload.expected(ticket.inputs[0])
+
+
 async def wait_for_a_signal(ctx: WorkflowContext, ticket: str) -> str:
     async with asyncio.timeout(86_400):
         return workload.answer(await ctx.receive("go", str), [ticket])
@@ -58,5 +65,7 @@ MESHES = {
     for layout in ("six", "one")
     for kind in ("default", "read_only")
 }
+MESHES["no_calls"] = [Service("supervisor")]
+MESHES["no_calls"][0].workflow(triage)(triage_with_no_calls)
 # A worker finds its service as an attribute of this module.
 globals().update({f"{mode}_{each.name}": each for mode in MESHES for each in MESHES[mode]})

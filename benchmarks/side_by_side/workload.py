@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable
 
 STEPS = "classify", "search", "account", "draft", "judge"
+STEPS_IN_A_ROW = 4
 
 Call = Callable[[str, list[str], float], Awaitable[str]]
 

@@ -42,8 +42,8 @@ def check(
     verdict.counts["valid tickets"] = len(answers)
     verdict.counts["repeats"] = len(tickets) - len(answers) - len(invalid)
     verdict.counts["invalid"] = len(invalid)
-    call_ids = _check_effects(verdict, answers, effect_log)
-    _check_results(verdict, answers, results, call_ids)
+    call_ids, inputs = _check_effects(verdict, answers, effect_log)
+    _check_results(verdict, answers, results, call_ids, inputs)
     _check_letters(verdict, invalid, letters)
     return verdict
 
@@ -68,16 +68,17 @@ def _work_out(tickets):
 
 
 def _check_effects(verdict, answers, effect_log):
-    """Returns the call id of each effect."""
-    lines, ids_of = effect_log.splitlines(), defaultdict(set)
+    """Returns the call id of each effect, and its input."""
+    lines, ids_of, inputs_of = effect_log.splitlines(), defaultdict(set), defaultdict(set)
     for line in lines:
-        effect, _, call_id = line.partition(" ")
+        effect, call_id, value = line.split()
         ids_of[effect].add(call_id)
+        inputs_of[effect].add(int(value))
     verdict.counts["effects"], verdict.counts["executions"] = len(ids_of), len(lines)
     wanted = {
         f"{name}/{turn}/{step}"
         for (name, turn), answer in answers.items()
-        for step in ("square", "record", "review")
+        for step in ("square", "record", "note", "review")
         if step != "review" or answer["reviewed"] is not None
     }
     for effect in sorted(wanted - ids_of.keys()):
@@ -87,13 +88,15 @@ def _check_effects(verdict, answers, effect_log):
     for effect, ids in ids_of.items():
         if len(ids) > 1:
             verdict.note("effects under several call ids", f"{effect}: {sorted(ids)}")
+        if len(inputs_of[effect]) > 1:
+            verdict.note("effects of steps that were rolled back", f"{effect}: {inputs_of[effect]}")
     for call_id, uses in Counter(each for ids in ids_of.values() for each in ids).items():
         if uses > 1:
             verdict.note("call ids of several effects", call_id)
-    return {effect: min(ids) for effect, ids in ids_of.items()}
+    return [{effect: min(found) for effect, found in of.items()} for of in (ids_of, inputs_of)]
 
 
-def _check_results(verdict, answers, results, call_ids):
+def _check_results(verdict, answers, results, call_ids, inputs):
     seen = Counter()
     for entry in results:
         result = _json(entry.value) or {}
@@ -104,6 +107,7 @@ def _check_results(verdict, answers, results, call_ids):
             continue
         seen[name, turn] += 1
         wanted = answers[name, turn] | {"receipt": call_ids.get(f"{name}/{turn}/record")}
+        wanted |= dict.fromkeys(["stamp", "mirrored"], inputs.get(f"{name}/{turn}/note"))
         if output != wanted:
             verdict.note("wrong", f"{output}, not {wanted}")
     _check_once(verdict, answers, seen, "the result of ticket")

@@ -1,10 +1,14 @@
-"""Two light, deterministic services. `checker.py` works out the same answers by itself.
+"""Two light services. `checker.py` works out the same answers by itself.
+
+Calls take every path: in the worker and across Kafka, each after the commit and before it. A stamp
+is random, so a step that is rolled back and taken again gives the calls after it other inputs.
 
 CHAOS_FOLDER is where the effect log goes, and CHAOS_AGENT_SECONDS makes the agents slow.
 """
 
 import asyncio
 import os
+import random
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,12 +43,17 @@ class Answer(BaseModel):
     reviewed: int | None
     history: list[int]
     receipt: str
+    stamp: int
+    mirrored: int
 
 
 handle = Capability("handle", Ticket, Answer)
 review = Capability("review", Step, int)
 square = Capability("square", Step, int)
 record = Capability("record", Step, str)
+stamp = Capability("stamp", str, int)
+mirror = Capability("mirror", int, int)
+note = Capability("note", Step, str)
 
 supervisor = Service("supervisor")
 agents = Service("agents")
@@ -60,9 +69,12 @@ async def handle_ticket(ctx: WorkflowContext, ticket: Ticket) -> Answer:
     def step(name: str, value: int) -> Step:
         return Step(effect=f"{ticket.id}/{ticket.turn}/{name}", value=value)
 
-    squared, receipt = await asyncio.gather(
+    stamped = await ctx.call(stamp, ticket.id, retry=RETRY)
+    squared, receipt, mirrored, _ = await asyncio.gather(
         ctx.call(square, step("square", ticket.value), retry=RETRY),
         ctx.call(record, step("record", ticket.value), retry=RETRY),
+        ctx.call(mirror, stamped, retry=RETRY),
+        ctx.call(note, step("note", stamped), retry=RETRY),
     )
     reviewed = await ctx.call(review, step("review", squared)) if ticket.value % 3 == 0 else None
     history = ctx.memory["history"] = [*ctx.memory.get("history", []), ticket.value]
@@ -73,6 +85,8 @@ async def handle_ticket(ctx: WorkflowContext, ticket: Ticket) -> Answer:
         reviewed=reviewed,
         history=history,
         receipt=receipt,
+        stamp=stamped,
+        mirrored=mirrored,
     )
 
 
@@ -82,18 +96,36 @@ async def review_step(ctx: WorkflowContext, step: Step) -> int:
     return await ctx.call(square, step, retry=RETRY) + 1
 
 
-@agents.lifespan
-def effect_log() -> Iterator[int]:
+def open_effect_log() -> Iterator[int]:
     # One append is one whole line, whichever worker makes it and however that worker ends.
     descriptor = os.open(FOLDER / "effects.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     yield descriptor
     os.close(descriptor)
 
 
-async def take_effect(ctx: AgentContext, step: Step) -> None:
-    os.write(ctx.resource(effect_log), f"{step.effect} {ctx.call_id}\n".encode())
+agents_log, supervisor_log = agents.lifespan(open_effect_log), supervisor.lifespan(open_effect_log)
+
+
+async def take_effect(ctx: AgentContext, step: Step, log=agents_log, seconds=AGENT_SECONDS) -> None:
+    os.write(ctx.resource(log), f"{step.effect} {ctx.call_id} {step.value}\n".encode())
     # Some take long enough to be running when a fault comes.
-    await asyncio.sleep(AGENT_SECONDS or (0.3 if step.value % 7 == 0 else 0))
+    await asyncio.sleep(seconds or (0.3 if step.value % 7 == 0 else 0))
+
+
+@supervisor.agent(stamp, read_only=True)
+async def make_stamp(ctx: AgentContext, ticket_id: str) -> int:
+    return random.getrandbits(40)
+
+
+@supervisor.agent(note)
+async def note_stamp(ctx: AgentContext, step: Step) -> str:
+    await take_effect(ctx, step, supervisor_log, 0)
+    return ctx.call_id
+
+
+@agents.agent(mirror, read_only=True)
+async def mirror_stamp(ctx: AgentContext, value: int) -> int:
+    return value
 
 
 @agents.agent(square)

@@ -32,6 +32,8 @@ from callmesh.testing import Mesh
 step = Capability("step", str, str)
 story = Capability("story", list[str], list[str])
 guarded = Capability("guarded", str, str)
+# In the supervisor or beside it, and read-only or not.
+PATHS = {name: Capability(name, str, str) for name in ("local", "local-early", "early")}
 TICKETS, RESULTS = Topic("{namespace}.tickets"), Topic("{namespace}.results")
 
 
@@ -49,6 +51,9 @@ def services(*, healthy):
         return text.upper()
 
     agents.agent(guarded, approval="guards")(act)
+    for name, capability in PATHS.items():
+        home = supervisor if "local" in name else agents
+        home.agent(capability, attempt_timeout=None, read_only="early" in name)(act)
 
     @supervisor.workflow(story, input=TICKETS, output=RESULTS, key=lambda words: words[0])
     async def tell(ctx, words):
@@ -113,7 +118,13 @@ async def fail_then_clean_up(ctx):
         await ctx.call(step, "cleaned")
 
 
+async def take_every_path(ctx):
+    calls = (ctx.call(each, text) for each in PATHS.values() for text in ("a", "hang"))
+    return "".join(await asyncio.gather(*calls))
+
+
 RARER = {
+    "paths": take_every_path,
     "kept": fail_then_clean_up,
     "budget": spend,
     "ask": ask_twice,
@@ -153,7 +164,7 @@ async def leave_work_in_every_state(mesh):
     await mesh.advance(0.5)
     topics, now = mesh._log.topics, mesh._log.now
     entries = (
-        Heartbeat(service="agents", at=now, open_breakers=["x"]),
+        Heartbeat(service="agents", at=now, open_breakers=["x"], owns=[0, 1]),
         Pause(capability="other", at=now),
     )
     mesh._log.append(Record(topics.registry, 0, e.key.encode(), e.encode()) for e in entries)
@@ -222,8 +233,9 @@ def load(path):
 
 async def _sample():
     agents, supervisor = services(healthy=False)
-    async with Mesh(supervisor, always_replay=True) as mesh:  # so that runs that wait are dormant
-        mesh._launch(agents, mesh._fake_loop)  # where a handler can hang and hold nothing up
+    async with Mesh(always_replay=True) as mesh:  # so that runs that wait are dormant
+        for service in supervisor, agents:
+            mesh._launch(service, mesh._fake_loop)  # where a handler can hang and hold nothing up
         await leave_work_in_every_state(mesh)
         await _add_format_2(mesh)
         return [

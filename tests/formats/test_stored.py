@@ -129,7 +129,7 @@ async def test_open_runs_finish(version):
         "paused": ["nap"],
         "cleanup": "cancelled",
         "yet-to-come": "cancelled",
-    }
+    } | ({"paths-paths": ["AHANG" * 3]} if version > 1 else {})
 
 
 def test_the_schemas_are_current():

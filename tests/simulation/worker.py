@@ -22,18 +22,23 @@ class _Commit(NamedTuple):
 
 
 class SlowHost(MemoryHost):
-    """Its eager replies and its announcements take a while to arrive."""
+    """Its eager records and its announcements take a while to arrive."""
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.outbox = []
+        self.outbox, self._announced = [], set()
 
     def send_at_once(self, effects):
         self.outbox += effects.eager + effects.announcements
+        self._announced |= set(map(id, effects.announcements))
+
+    def lose_announcements(self):
+        """Nothing else can be lost, because a commit waits for its delivery."""
+        self.outbox = [record for record in self.outbox if id(record) not in self._announced]
 
     def deliver(self):
         self.log.append(self.outbox)
-        self.outbox = []
+        self.outbox, self._announced = [], set()
 
 
 class Worker:
@@ -275,8 +280,7 @@ class Worker:
             self.later(self.cut_off_until - self._simulation.log.now, self._deliver)
             return
         if self.is_unheard and self._rng.random() < 0.5:
-            awaited = "replies", "requests"  # a commit waits for their delivery
-            self.host.outbox = [r for r in self.host.outbox if r.topic.endswith(awaited)]
+            self.host.lose_announcements()
         self.host.deliver()
 
     def _poll(self):

@@ -20,7 +20,7 @@ def classifier() -> Iterator[Classifier]:
     yield _load()
 
 
-@service.batch(classify, max_size=64)
+@service.batch(classify, max_size=64, read_only=True)
 def classify_tickets(ctx: BatchContext, tickets: list[Ticket]) -> list[Label]:
     return ctx.resource(classifier).label(tickets)
 

@@ -8,6 +8,6 @@ service = Service("drafter")
 
 
 # Async because a draft takes less time than handing it to a thread would.
-@service.agent(draft_reply)
+@service.agent(draft_reply, read_only=True)
 async def draft(ctx: AgentContext, request: DraftRequest) -> Draft:
     return compose(request)

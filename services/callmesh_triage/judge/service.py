@@ -25,6 +25,6 @@ def judge() -> Iterator[Judge]:
     yield Judge(embedder, indexed, min_relevance)
 
 
-@service.batch(judge_reply, max_size=64)
+@service.batch(judge_reply, max_size=64, read_only=True)
 def judge_replies(ctx: BatchContext, submissions: list[Submission]) -> list[Verdict]:
     return ctx.resource(judge).review(submissions)

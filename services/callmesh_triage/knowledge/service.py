@@ -23,6 +23,6 @@ def library() -> Iterator[Library]:
     yield Library(articles, load_vectors(articles, embedder, cache, _log.info), embedder)
 
 
-@service.batch(search, max_size=64)
+@service.batch(search, max_size=64, read_only=True)
 def search_articles(ctx: BatchContext, queries: list[Query]) -> list[Findings]:
     return ctx.resource(library).search(queries)
