@@ -32,8 +32,12 @@ def test_a_value_that_is_copied_into_its_message(value):
 
 def test_an_event_that_is_written_without_its_model():
     request = Request(capability="c", call_id="i", root="r", parent="p", key="k", attempt=2)
-    failure = Failure(kind="error", message="it broke")
-    draft = draft_event(request, "ended", "s", 1.5, failure=failure, usage={"usd": 1}, text=None)
-    (record,) = event_records([draft], Topics("test"), 1, frozenset())
-    model = Event.model_validate(draft)
-    assert json.loads(record.value) == model.model_dump(mode="json", exclude_none=True)
+    details = {"failure": Failure(kind="error", message="it broke"), "usage": {"usd": 1.0}}
+    details |= {"text": "a password", "data": ["password"], "output": None}
+    event = Event.about(request, "ended", "s", 1.5, **details)
+    event.hide({"password"})
+    draft = draft_event(request, "ended", "s", 1.5, **details)
+    (record,) = event_records([draft], Topics("test"), 3, {"password"})
+    plain = event.record(Topics("test"), 3)
+    assert (record[:3], json.loads(record.value)) == (plain[:3], json.loads(plain.value))
+    assert b"password" not in record.value

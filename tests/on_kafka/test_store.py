@@ -41,7 +41,7 @@ def test_a_worker_uses_its_disk_and_does_without_one_that_is_damaged_or_gone(rig
 
 
 def test_a_full_disk_stops_a_worker_in_good_order_and_loses_nothing(rig):
-    rig.start("agents")
+    # With no agents yet, the runs stay open for long enough to reach the store.
     worker = rig.spawn("worker", "on_kafka.full_disk:supervisor")
     rig.wait_for_log(worker, "serving partitions")
     rig.open_gate("full")
@@ -53,7 +53,7 @@ def test_a_full_disk_stops_a_worker_in_good_order_and_loses_nothing(rig):
     owners = {r.partition(): r.value() for r in rig.read("supervisor.state") if r.key() == b"owner"}
     assert [json.loads(owner)["released"] for owner in owners.values()] == [True, True]
 
-    rig.start("supervisor")
+    rig.start("agents", "supervisor")
     assert {result["status"] for result in rig.results(20).values()} == {"completed"}
     assert (len(rig.effects()), rig.read("dlq")) == (20, [])
 

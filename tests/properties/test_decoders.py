@@ -89,7 +89,7 @@ def test_a_worker_takes_any_message_and_can_restore_what_it_stored(arrivals):
         for record, extra in arrivals:
             topic = log.topics.of(service.name, record.topic.rpartition(".")[2])
             place = {"topic": topic, "partition": record.partition % log.partitions}
-            host.core.on_record(record._replace(**place, headers=extra), log.now)
+            host.core.on_record(record._replace(**place, headers=extra), log.now, is_new_work=False)
         host.core.dispatch(log.now)
         host.take_effects()
         host.cut_and_commit()
@@ -103,7 +103,9 @@ def test_a_worker_takes_any_message_and_can_restore_what_it_stored(arrivals):
 def test_any_input_record_becomes_one_request_or_one_letter_with_its_bytes(data):
     log = MemoryLog("callmesh", 2)
     host = worker_on(log, scenario.services(healthy=True)[1])
-    host.core.on_record(Record("callmesh.tickets", 0, b"key", data, offset=0), log.now)
+    host.core.on_record(
+        Record("callmesh.tickets", 0, b"key", data, offset=0), log.now, is_new_work=True
+    )
     (record,) = host.core.take_effects().records
     if record.topic == "callmesh.dlq":
         assert (record.key, record.value) == (b"key", data)

@@ -42,6 +42,17 @@ class Event(Versioned):
     failure: Failure | None = None
     usage: Usage | None = None
 
+    @classmethod
+    def about(cls, request: Request, kind: str, service: str, at: float, **details: Any) -> "Event":
+        return cls(**draft_event(request, kind, service, at, **details))
+
+    def hide(self, secrets: Set[str]) -> None:
+        _hide(vars(self), secrets)
+
+    def record(self, topics: Topics, partitions: int) -> Record:
+        partition = partition_of(self.root, partitions)
+        return Record(topics.events, partition, self.root.encode(), self.encode())
+
 
 # An event's fields. A worker writes many and reads none, so it does without the model.
 Draft = dict[str, Any]
