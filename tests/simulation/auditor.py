@@ -3,7 +3,7 @@
 Kafka keeps no order between topics, so a transaction's events are read before its other records.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from pydantic_core import from_json
 
@@ -29,6 +29,8 @@ class Auditor:
         self._calls = {}  # "open", "succeeded" or "failed", by id
         self._just_ended = set()  # in the transaction that is being read
         self._just_started = defaultdict(list)  # runs, by key
+        self._just_retried = set()  # runs that first began there, so maybe after an end there too
+        self._times_called = Counter()
         self._call_ids = {}  # by run, revision and input
         self._sent_to = {}  # each attempt's partition
         self._results = defaultdict(list)
@@ -62,6 +64,7 @@ class Auditor:
                 self._begin_turn(key, run_id)
         self._just_started.clear()
         self._just_ended.clear()
+        self._just_retried.clear()
         self._commitment.on_transaction_read()
 
     # Calls.
@@ -97,6 +100,7 @@ class Auditor:
         require(kind != "parked", "run", call_id, "is parked:", event.get("text"))
         if kind == "called":
             self._started_since_called.discard(call_id)
+            self._times_called[call_id] += 1
         if kind == "started":
             self._on_started(call_id)
         elif kind == "answered":
@@ -119,12 +123,15 @@ class Auditor:
 
     def _check_failure(self, call_id, failure):
         if failure and not failure["may_have_happened"]:
-            ran = call_id in self._simulation.agents.worked_on or call_id in self._started
+            began = call_id in self._started and call_id not in self._just_retried
+            ran = began or call_id in self._simulation.agents.worked_on
             require(not ran, "call", call_id, "is said not to have happened, but its handler ran")
 
     # Runs.
 
     def _on_started(self, run_id):
+        if run_id not in self._started and self._times_called[run_id] > 1:
+            self._just_retried.add(run_id)
         self._started.add(run_id)
         self._started_since_called.add(run_id)
         if (key := self._key_of.get(run_id)) is not None:
@@ -147,8 +154,8 @@ class Auditor:
     def _on_result(self, record):
         result = from_json(record.value)
         run_id, revision = result["run_id"], result["revision"]
-        key = self._key_of.get(run_id)
-        while run_id in self._just_started[key]:
+        key, error = self._key_of.get(run_id), result["error"]
+        while run_id in self._just_started[key] and (not error or error["may_have_happened"]):
             self._begin_turn(key, self._just_started[key].pop(0))
         earlier = self._results[run_id]
         require(revision == len(earlier), "run", run_id, "has a second result", revision)
