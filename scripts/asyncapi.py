@@ -16,7 +16,9 @@ class Channel(NamedTuple):
 _BOTH = "send", "receive"
 _CHANNELS = {
     "requests": Channel("{service}.requests", "New work for a service.", ("request",), _BOTH),
-    "replies": Channel("{service}.replies", "To a service's runs.", ("reply", "idle"), _BOTH),
+    "replies": Channel(
+        "{service}.replies", "To a service's runs.", ("reply", "progress", "idle"), _BOTH
+    ),
     "control": Channel(
         "{service}.control",
         "What must be read even when a service is full.",
@@ -59,6 +61,7 @@ _HEADERS = {
     headers.CORRELATION_ID: "Up to 256 opaque bytes, which the reply echoes.",
     headers.REPLY_TOPIC: "Where the reply goes. Without it there is none.",
     headers.REPLY_PARTITION: "Four bytes, big-endian.",
+    headers.FOR_PARTITION: "The partition that it is for, if it travels on another. Decimal text.",
     headers.TRACEPARENT: "W3C trace context.",
 }
 
