@@ -3,7 +3,7 @@
 import pytest
 
 from callmesh.core.agents.local import LocalJobs
-from callmesh.core.calling.calls import Calls
+from callmesh.core.calling.sending import Sending
 from callmesh.core.serving.request_log import RequestLog
 from simulation import services
 from simulation.test_seeds import call, first_failure
@@ -11,26 +11,25 @@ from simulation.test_seeds import call, first_failure
 
 def hurry(monkeypatch, capability):
     """Its requests leave before their commit, and its service takes them."""
-    go_out = Calls._go_out
+    send = Sending.send
 
-    def go_out_early(self, call, server):
+    def send_early(self, call, server):
         if call.request.capability == capability and call.request.is_first_try:
-            call.request.digest = self._digest_of(call.request)
-        go_out(self, call, server)
+            self.make_early(call.request)
+        send(self, call, server)
 
-    monkeypatch.setattr(Calls, "_go_out", go_out_early)
+    monkeypatch.setattr(Sending, "send", send_early)
     for most_runs in 1, 2, 1000:
         agents = services.services(most_runs)[-1]._agents
         monkeypatch.setitem(vars(agents[capability]), "read_only", True)
 
 
 def take_a_reply_with_any_digest(monkeypatch):
-    monkeypatch.setattr("callmesh.core.calling.calls._is_about", lambda *_: True)
+    monkeypatch.setattr("callmesh.core.calling.calls.answers", lambda *_: True)
 
 
 def give_every_input_one_digest(monkeypatch):
-    digest_of = Calls._digest_of
-    monkeypatch.setattr(Calls, "_digest_of", lambda *given: digest_of(*given) and "0" * 24)
+    monkeypatch.setattr("callmesh.core.calling.sending.digest", lambda *_: "0" * 24)
 
 
 def act_early_in_the_worker(monkeypatch):

@@ -4,10 +4,6 @@ A call ends once. Its row is written in the transaction that sends its request, 
 one that gives its run the outcome, so a late or repeated reply finds no call. A failure counts only
 if it answers the attempt that is out: an older one would use up a retry that is still running.
 
-A request to a read-only agent is sent early, before that transaction. If the step is then rolled
-back, the run may use the same id for another input. So an early request carries a digest, and a
-reply counts only if it has the call's own.
-
 All of this is below the journal. A run sees only how each call ends, so these policies can change
 under open runs.
 """
@@ -29,7 +25,7 @@ from callmesh.core.calling.routes import (
     report_unserved,
     request_record,
 )
-from callmesh.core.outside import control_record
+from callmesh.core.calling.sending import Sending, answers
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Ended
 from callmesh.core.state.partition_state import PartitionState
@@ -40,27 +36,21 @@ from callmesh.protocol.budget import Budget
 from callmesh.protocol.letters import FailedCall
 from callmesh.protocol.lifecycles import CALL, CallMove
 from callmesh.protocol.messages import (
-    Addressed,
     AgentEvent,
     Attempted,
-    CallClosed,
-    Cancel,
     Failure,
     Idle,
     Outcome,
-    PauseRun,
     Release,
     Reply,
     Request,
     Steering,
 )
-from callmesh.protocol.names import digest
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import (
     CallEnded,
     CallRow,
     Delayed,
-    Route,
     RunRow,
     Tries,
 )
@@ -97,17 +87,14 @@ class Calls:
         self._local = local
         self._on_entry = on_entry
         self._on_wait_changed = on_wait_changed
-        self._is_paused = is_paused
+        self._sending = Sending(state, local, is_paused)
         self._fallbacks = Fallbacks(state.world.directory, breakers)
         self._told_unserved: dict[str, str] = {}  # the capability last named, by open call
 
     def tell_children(self, run: RunId, message: Steering) -> None:
         """Sends a copy to each workflow that the run is waiting for."""
         for call in self.open.of(run):
-            if call.state == "sent" and call.route and call.route.workflow:
-                name, call_id = call.request.capability, call.request.call_id
-                copy = replace(message, capability=name, call_id=call_id, relayed=False)
-                self._steer(call.route, copy)
+            self._sending.tell_child(call, message)
 
     def start(self, run: RunRow, traceparent: str, command: StartCall, *, may_hurry: bool) -> None:
         """With `may_hurry`, a read-only callee need not wait for the commit."""
@@ -140,7 +127,7 @@ class Calls:
             call.scopes, call.share = scopes_for(run, command.blocks), share_in(command.blocks)
         server = None if call.scopes or command.paced else self._fallbacks.ready_server(call)
         if server and server.read_only and may_hurry and not command.again:
-            request.digest = self._digest_of(request)
+            self._sending.make_early(request)
         world.event("called", request, input=request.input_preview() if command.previewed else None)
         self._track(call)
         if server:
@@ -152,12 +139,6 @@ class Calls:
             self._retry_at(call, AT_ONCE)
         else:
             self._dispatch(call)
-
-    def _digest_of(self, request: Request) -> str | None:
-        """With the life, so that an answer from before a rollback is not taken for a fresh one."""
-        if not self._world.table.has_history:
-            return None  # a worker of 0.1.0 may take the call over, and would not compare it
-        return digest(self._world.life, request.capability, request.input_json.text)
 
     def restore(self, call: CallRow, size: int) -> None:
         self._track(call, self._state.late_replies_until if is_travelling(call) else 0.0)
@@ -208,7 +189,7 @@ class Calls:
 
     def on_reply(self, reply: Reply) -> None:
         call = self.open.get(reply.call_id)
-        if call is None or not _is_about(reply, call.request):
+        if call is None or not answers(reply, call.request):
             self._world.count("late_replies", reply.capability)
             return
         if reply.events:
@@ -354,24 +335,9 @@ class Calls:
         self._save(call)
 
     def _go_out(self, call: CallRow, server: Registration) -> None:
-        request, effects = call.request, self._world.effects
-        self._breakers[request.capability].note_request()
+        self._breakers[call.request.capability].note_request()
         call.state = CALL.after(call.state, "go out")
-        route = call.route = Route(
-            service=server.service,
-            lane=server.lane_for_runs,
-            partition=server.partition_for(request.call_id),
-            workflow=server.kind == "workflow",
-        )
-        is_own = server.service == self._world.service.name and not route.workflow
-        if is_own and (agent := self._local.agent_for(request, route.partition)):
-            self._local.start(call, early=agent.read_only and request.is_early)
-            return
-        if route.workflow and self._is_paused(run_of(call)):  # first, so that it takes no step
-            pause = PauseRun(capability=request.capability, call_id=request.call_id, paused=True)
-            self._steer(route, pause)
-        record = request_record(self._state, call)
-        (effects.eager if request.is_early else effects.records).append(record)
+        self._sending.send(call, server)
 
     def _fund(self, call: CallRow, server: Registration) -> bool:
         grant = self.budgets.reserve(call, server)
@@ -393,22 +359,7 @@ class Calls:
         call.tries.may_have_happened = True
         self._set_idle(call, False)
         self.budgets.settle(call, None)
-        if call.local:
-            self._local.cancel(call, reason)
-            return
-        request = call.request
-        cancel = Cancel(
-            capability=request.capability,
-            call_id=request.call_id,
-            reason=reason,
-            up_to=request.turn,
-            digest=request.digest,
-        )
-        self._steer(call.route, cancel)
-
-    def _steer(self, route: Route, message: Addressed) -> None:
-        record = control_record(self._world.topics, route.service, route.partition, message)
-        self._world.effects.records.append(record)
+        self._sending.cancel(call, call.route, reason)
 
     def _switch_to(self, call: CallRow, capability: str) -> None:
         call.request = replace(call.request, capability=capability)
@@ -577,10 +528,8 @@ class Calls:
         self._world.observe(Ended("call", call, call.started_at, self._world.now, outcome, topic))
         self._forget(call)
         self._state.table.delete(call_key(call.request.call_id))
-        for partition in call.moved_from or ():
-            closed = CallClosed(capability=call.request.capability, call_id=call.request.call_id)
-            own = Route(service=self._world.service.name, lane="control", partition=partition)
-            self._steer(own, closed)
+        if call.moved_from:
+            self._sending.tell_former_homes(call)
 
     def _forget(self, call: CallRow) -> None:
         call_id = call.request.call_id
@@ -589,8 +538,3 @@ class Calls:
         self._state.clear_timers(_TIMERS, call_id)
         self._told_unserved.pop(call_id, None)
         self.open.forget(call)
-
-
-def _is_about(reply: Reply, request: Request) -> bool:
-    """A later try is committed, and may be answered by a fallback that knows of no digests."""
-    return reply.digest == request.digest or (reply.digest is None and not reply.is_first_try)

@@ -1,0 +1,98 @@
+"""Puts one attempt of a call on its path, and takes it back.
+
+An attempt stays in the worker or crosses Kafka. Either way it waits for its caller's commit, unless
+it is early: the first try at a read-only agent. If that step is then rolled back, the run may use
+the same id for another input. So an early request carries a digest, and a reply counts only if it
+has the call's own. Without that, a run could take the answer to a question that it never asked.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from callmesh.core.calling.routes import LocalAgents, request_record
+from callmesh.core.outside import control_record
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.workflow.commands import RunId, run_of
+from callmesh.protocol.messages import (
+    Addressed,
+    CallClosed,
+    Cancel,
+    PauseRun,
+    Reply,
+    Request,
+    Steering,
+)
+from callmesh.protocol.names import digest
+from callmesh.protocol.registry import Registration
+from callmesh.protocol.rows import CallRow, Route
+
+
+class Sending:
+    def __init__(
+        self, state: PartitionState, local: LocalAgents, is_paused: Callable[[RunId], bool]
+    ) -> None:
+        self._state = state
+        self._world = state.world
+        self._local = local
+        self._is_paused = is_paused
+
+    def make_early(self, request: Request) -> None:
+        """The digest has the worker's life, so that a run reads afresh after a rollback."""
+        # In format 1, a worker of 0.1.0 may take the call over, and would not compare digests.
+        if self._world.table.has_history:
+            request.digest = digest(self._world.life, request.capability, request.input_json.text)
+
+    def send(self, call: CallRow, server: Registration) -> None:
+        request, effects = call.request, self._world.effects
+        route = call.route = Route(
+            service=server.service,
+            lane=server.lane_for_runs,
+            partition=server.partition_for(request.call_id),
+            workflow=server.kind == "workflow",
+        )
+        is_own = server.service == self._world.service.name and not route.workflow
+        if is_own and (agent := self._local.agent_for(request, route.partition)):
+            self._local.start(call, early=agent.read_only and request.is_early)
+            return
+        if route.workflow and self._is_paused(run_of(call)):  # first, so that it takes no step
+            pause = PauseRun(capability=request.capability, call_id=request.call_id, paused=True)
+            self._steer(route, pause)
+        record = request_record(self._state, call)
+        (effects.eager if request.is_early else effects.records).append(record)
+
+    def cancel(self, call: CallRow, route: Route, reason: str) -> None:
+        if call.local:
+            self._local.cancel(call, reason)
+            return
+        request = call.request
+        cancel = Cancel(
+            capability=request.capability,
+            call_id=request.call_id,
+            reason=reason,
+            up_to=request.turn,
+            digest=request.digest,
+        )
+        self._steer(route, cancel)
+
+    def tell_child(self, call: CallRow, message: Steering) -> None:
+        """Sends it a copy, if it is a workflow that has been called."""
+        if call.state == "sent" and call.route and call.route.workflow:
+            name, call_id = call.request.capability, call.request.call_id
+            copy = replace(message, capability=name, call_id=call_id, relayed=False)
+            self._steer(call.route, copy)
+
+    def tell_former_homes(self, call: CallRow) -> None:
+        """That a call which a resize has moved is over."""
+        closed = CallClosed(capability=call.request.capability, call_id=call.request.call_id)
+        for partition in call.moved_from or ():
+            own = Route(service=self._world.service.name, lane="control", partition=partition)
+            self._steer(own, closed)
+
+    def _steer(self, route: Route, message: Addressed) -> None:
+        record = control_record(self._world.topics, route.service, route.partition, message)
+        self._world.effects.records.append(record)
+
+
+def answers(reply: Reply, request: Request) -> bool:
+    """A later try is committed, and may be answered by a fallback that knows of no digests."""
+    return reply.digest == request.digest or (reply.digest is None and not reply.is_first_try)
