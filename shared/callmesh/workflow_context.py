@@ -321,7 +321,7 @@ class WorkflowContext:
         for name, amount in amounts.items():
             check_amount(name, amount)
         amounts.pop("seconds", None)
-        return self._instance.budget(amounts, seconds, share)
+        return self._instance.budget(amounts, seconds, None if share is None else float(share))
 
     def unbudgeted(self) -> AbstractContextManager[None]:
         """Frees the `with` block's calls from every budget. It is for what must be done."""

@@ -6,7 +6,7 @@ from callmesh import Capability, Service
 from callmesh.core.outside import control_record, new_request, request_record
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.events import Event
-from callmesh.protocol.messages import Cancel, Outcome, PauseRun, Signal
+from callmesh.protocol.messages import AgentEvent, Cancel, Outcome, PauseRun, Signal
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
 
@@ -25,6 +25,7 @@ class Worker:
         self.host = MemoryHost(fleet.service, fleet.log, name, **fleet.layout)
         self.node = self.host.node
         self.running = {}  # each input's execution
+        self._rows = {}
         self.stopped = []
         self.is_stalled = self.commits_hang = False
         self._fleet = fleet
@@ -55,6 +56,12 @@ class Worker:
     def finish(self, text, outcome=None):
         self.node.on_finished(self.running.pop(text), [outcome or Outcome(output=f"{text} done")])
 
+    def say(self, text, words):
+        """As the handler of an early request does."""
+        now, execution = self.host.now, self.running[text]
+        token = AgentEvent(kind="token", at=now, execution=execution, sequence=0, text=words)
+        self.node.on_relayed(self._rows[text], [token], True, now)
+
     def turn(self):
         self.host.follow_registry()
         if self.node.serving:
@@ -70,7 +77,7 @@ class Worker:
         effects = self.host.take_effects()
         for begin in effects.begin:
             text = begin.requests[0].input
-            self.running[text] = begin.execution
+            self.running[text], self._rows[text] = begin.execution, begin.rows[0]
             self._fleet.starts[text] += 1
             self._fleet.began_at[text] = self.host.now
         for text in [text for text, execution in self.running.items() if execution in effects.stop]:
@@ -108,8 +115,8 @@ class Fleet:
         pause = PauseRun(capability=capability.name, call_id=text, paused=paused)
         self.log.append([control_record(self.log.topics, self.service.name, 0, pause)])
 
-    def cancel(self, text):
-        cancel = Cancel(capability=work.name, call_id=text)
+    def cancel(self, text, capability=work):
+        cancel = Cancel(capability=capability.name, call_id=text)
         self.log.append([control_record(self.log.topics, self.service.name, 0, cancel)])
 
     def run(self, seconds=0.5, until=lambda: False):

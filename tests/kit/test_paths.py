@@ -13,6 +13,7 @@ from callmesh import (
     TerminalError,
     Unavailable,
 )
+from callmesh.protocol.messages import Cancel
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Pause
 from callmesh.testing import Mesh
@@ -39,6 +40,10 @@ async def shout(ctx, text):
     return text.upper()
 
 
+async def wait_for_a_signal(ctx, text):
+    return await ctx.receive("go")
+
+
 def messages_of(mesh, kind):
     records = (r for r in mesh._log.in_order if r.topic.endswith(("requests", "replies")))
     wanted = b'"capability":"echo"', b'"type":"%b"' % kind.encode()
@@ -51,7 +56,7 @@ async def test_a_call_takes_the_path_that_its_agent_allows(path):
         assert await mesh.call(flow, "x") == "X"
     requests, replies = messages_of(mesh, "request"), messages_of(mesh, "reply")
     assert len(requests) == len(replies) == path.endswith("Kafka")
-    assert any(b'"digest"' in r.value for r in requests) == (path == "early, across Kafka")
+    assert any(b'"early_digest"' in r.value for r in requests) == (path == "early, across Kafka")
     assert mesh.requests(echo) == ["x"]
 
 
@@ -129,6 +134,18 @@ async def test_a_fallback_takes_over(path):
 
 
 @every_path
+async def test_a_workflow_that_is_the_fallback_can_be_cancelled_by_its_id(path):
+    supervisor = calling(fallback=[other], retry=Retry(attempts=1), timeout=None)
+    supervisor.workflow(other)(wait_for_a_signal)
+    async with mesh_of(path, supervisor, raising(OSError("down"))) as mesh:
+        run = await mesh.start(flow, "x")
+        await mesh.advance(60)
+        (child,) = (view for view in mesh._work() if view.capability == "other")
+        mesh._control("supervisor", child.partition, Cancel(capability="other", call_id=child.id))
+        assert (await run.result())["kind"] == "cancelled"
+
+
+@every_path
 @pytest.mark.parametrize(
     ("call", "agent", "kind"),
     [
@@ -192,7 +209,7 @@ async def test_a_budget_counts_every_call_and_none_under_it_is_early(path):
     async with mesh_of(path, serving(workflow), shout) as mesh:
         assert await mesh.call(flow, "x") == "budget"
     assert mesh.requests(echo) == ["x", "x"]
-    assert not any(b'"digest"' in record.value for record in messages_of(mesh, "request"))
+    assert not any(b'"early_digest"' in record.value for record in messages_of(mesh, "request"))
 
 
 async def test_an_agent_of_the_runs_own_service_still_needs_its_approval():

@@ -86,6 +86,7 @@ def test_a_run_that_was_rolled_back_takes_only_the_answer_to_its_new_input(is_lo
     pair.run()
     (second,) = pair.callees.starts.keys() - {first}
     if first in pair.callee.running:
+        pair.callee.say(first, "for nothing")
         pair.callee.finish(first)
     pair.run()
     assert pair.outputs == []
@@ -93,6 +94,7 @@ def test_a_run_that_was_rolled_back_takes_only_the_answer_to_its_new_input(is_lo
     pair.run()
     assert pair.outputs == [f'"{second} done"']
     assert [e.input for e in pair.callers.events("called") if e.parent] == [f'"{second}"']
+    assert pair.callers.events("token") == []
 
 
 def test_a_callee_that_is_no_longer_read_only_refuses_and_is_called_again_after_the_commit():
@@ -125,6 +127,21 @@ def test_a_local_call_begins_once_when_its_partition_moves(change, read_only):
     first.finish(text, Outcome(output="done"))
     fleet.run(2)
     assert (pair.outputs, fleet.starts) == (['"done"'], {text: 1})
+
+
+@every_change
+def test_the_last_words_of_an_early_local_call_are_shown_when_its_partition_moves(change):
+    pair = Pair(is_local=True, read_only=True)
+    fleet, first = pair.callers, pair.caller
+    fleet.ask("run", flow)
+    fleet.run()
+    (text,) = first.running
+    change(fleet, first)
+    fleet.run(2)
+    first.say(text, "last words")
+    first.finish(text)
+    fleet.run(2)
+    assert [event.text for event in fleet.events("token")] == ["last words"]
 
 
 @pytest.mark.parametrize("read_only", [True, False])

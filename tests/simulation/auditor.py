@@ -80,7 +80,7 @@ class Auditor:
             call_id,
             *(request[n] for n in ("revision", "attempt", "waits")),
         )
-        if "digest" in request and attempt[3:] == (1, 0):  # early: see commitment.py
+        if "early_digest" in request and attempt[3:] == (1, 0):  # early: see commitment.py
             return
         is_known, is_carried = attempt in self._sent_to, record.header(FOR_PARTITION) is not None
         sent_to = self._sent_to.setdefault(attempt, record.partition)

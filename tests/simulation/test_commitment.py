@@ -16,6 +16,7 @@ def hurry(monkeypatch, capability):
     def send_early(self, call, server):
         if call.request.capability == capability and call.request.is_first_try:
             self.make_early(call.request)
+            server = server.model_copy(update={"read_only": True})
         send(self, call, server)
 
     monkeypatch.setattr(Sending, "send", send_early)

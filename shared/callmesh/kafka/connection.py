@@ -85,6 +85,7 @@ class Connection:
             duplicate_window=settings.duplicate_window,
             outside_reply_topics=settings.reply_topics,
             secrets=settings.secrets(),
+            salt=uuid.uuid4().hex,
         )
         read = [*map(self.topic, LANES), topics.registry, *self.inputs]
         read += [self.topic("history")] if self.has_history else []

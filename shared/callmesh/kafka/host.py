@@ -168,7 +168,10 @@ class Host:
         self.wake()
 
     def _on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool) -> None:
-        self.node.on_relayed(row, events, are_last, time.time())
+        try:
+            self.node.on_relayed(row, events, are_last, time.time())
+        except Exception as error:
+            self.fail(error)
 
     @property
     def _directory(self) -> Directory:

@@ -143,7 +143,7 @@ class Attempted(Addressed):
     attempt: Count = 1
     waits: Count = field(default=0, description="Rises when the callee was unavailable")
     root: Id | None = field(default=None, description="The tree's first call, if not this one")
-    digest: Digest | None = field(
+    early_digest: Digest | None = field(
         default=None, description="Of the input, if the first try was sent before its commit"
     )
 
@@ -199,7 +199,7 @@ class Request(Attempted):
             attempt=self.attempt,
             waits=self.waits,
             root=self.root,
-            digest=self.digest,
+            early_digest=self.early_digest,
             parent=self.parent,
             depth=self.depth,
             deadline=self.deadline,
@@ -214,7 +214,7 @@ class Request(Attempted):
     @property
     def is_early(self) -> bool:
         """Whether the step that made it may never be committed."""
-        return self.digest is not None and self.is_first_try
+        return self.early_digest is not None and self.is_first_try
 
     @property
     def home(self) -> str:
@@ -242,7 +242,9 @@ class Request(Attempted):
 class Reply(Attempted, Outcome):
     type: Literal["reply"] = "reply"
     secret: Literal[True] | None = field(default=None, description="The output holds a secret")
-    events: AgentEvents | None = field(default=None, description="Of an early request's handler")
+    early_events: AgentEvents | None = field(
+        default=None, description="Of an early request's handler"
+    )
 
     @classmethod
     def to(cls, request: Request, outcome: Outcome, events: AgentEvents | None = None) -> "Reply":
@@ -253,12 +255,12 @@ class Reply(Attempted, Outcome):
             attempt=request.attempt,
             waits=request.waits,
             root=request.root,
-            digest=request.digest,
+            early_digest=request.early_digest,
             output=outcome.output,
             failure=outcome.failure,
             usage=outcome.usage,
             charged=outcome.charged,
-            events=events,
+            early_events=events,
             secret=True if request.secrets and request.secrets.output else None,
             # A calling run writes the dead letter. Nobody else is shown the callee's code.
             traceback=outcome.traceback if request.parent is not None else None,
@@ -313,11 +315,11 @@ class Cancel(Steering):
         default=None, description="The last revision, attempt and waits to cancel; absent for all"
     )
     force: bool = field(default=False, description="End a run without letting it clean up")
-    digest: Digest | None = field(default=None, description="As in the request")
+    early_digest: Digest | None = field(default=None, description="As in the request")
 
     def covers(self, request: Request) -> bool:
         is_reached = self.up_to is None or request.turn <= self.up_to
-        return is_reached and self.digest == request.digest
+        return is_reached and self.early_digest == request.early_digest
 
 
 @checked
@@ -445,7 +447,7 @@ class LeasedCall(Part):
     capability: CapabilityName
     call_id: Id
     turn: Turn
-    digest: Digest | None = Field(default=None, description="As in the request")
+    early_digest: Digest | None = Field(default=None, description="As in the request")
     local: Literal[True] | None = Field(default=None, description="Its call's row holds its job")
 
 

@@ -25,7 +25,7 @@ from callmesh.protocol.messages import (
 from callmesh.protocol.names import Lane
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import FieldNames
-from callmesh.protocol.slotted import Stored, checked, field, slotted
+from callmesh.protocol.slotted import Remembered, Stored, checked, field, slotted
 from callmesh.protocol.values import explain
 
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_.-]*").fullmatch
@@ -115,6 +115,8 @@ class JobRow(WorkRow):
     leased: Literal[True] | None = field(default=None, description="An earlier owner still runs it")
     spending: bool = field(default=False, description="It may have begun to use its reservation")
     tries: Tries | None = field(default=None, description="When the caller is not a run")
+    # True for a local job, once its call is committed.
+    is_committed: Remembered = field(default=None, init=False)
 
 
 @slotted
@@ -269,6 +271,9 @@ class CallRow(Stored):
     state: CallState = "unrouted"
     route: Route | None = None
     local: LocalJob | None = None
+    former_digest: str | None = field(
+        default=None, description="Of its tries at a read-only agent, once it has gone elsewhere"
+    )
     tries: Tries = field(default_factory=Tries)
     letter_id: str | None = None
     redriven: Literal[True] | None = field(default=None, description="Held until its run has room")

@@ -2,7 +2,8 @@
 
 An early request may come from a step that is never committed, and a timeline must not show that. So
 its handler's events go to the calling run, which writes them in its own transaction. Most go with
-the outcome. A handler that takes longer has them sent on as it works.
+the outcome. A handler that takes longer has them sent on as it works. Those of a local call
+that has been committed meanwhile go straight to the topic.
 """
 
 from collections import deque
@@ -11,8 +12,6 @@ from collections.abc import Callable, Set
 from callmesh.protocol.events import Draft, draft_event
 from callmesh.protocol.messages import AgentEvent, Request
 from callmesh.protocol.secrets import hide
-
-_MAX_HELD = 10_000  # for one execution, between two ticks
 
 
 class Reporter:
@@ -34,14 +33,14 @@ class Reporter:
         self._secrets = secrets
         self._clock = clock
         self._publish = publish
-        self._held: deque[AgentEvent] = deque()
+        self._held: deque[AgentEvent] = deque()  # up to MAX_EVENTS_PER_EXECUTION
 
     def report(self, request: Request, kind: str, sequence: int, text: str | None) -> None:
         execution, now, shown = self._execution, self._clock(), text and hide(text, self._secrets)
         if self._publish:
             details = {"execution": execution, "sequence": sequence, "text": shown}
             self._publish(draft_event(request, kind, self._service, now, **details))
-        elif len(self._held) < _MAX_HELD:
+        else:
             self._held.append(
                 AgentEvent(kind=kind, at=now, execution=execution, sequence=sequence, text=shown)
             )

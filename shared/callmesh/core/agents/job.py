@@ -112,7 +112,7 @@ def leased_call(request: Request, is_local: bool) -> LeasedCall:
         capability=request.capability,
         call_id=request.call_id,
         turn=request.turn,
-        digest=request.digest,
+        early_digest=request.early_digest,
         local=is_local or None,
     )
 
@@ -121,10 +121,10 @@ def job_key(call: Addressed | LeasedCall) -> str:
     """With any digest, as a run that was rolled back may use the id for another input."""
     if getattr(call, "local", None):
         return local_key(call)
-    key, digest = row_key("job", call.capability, call.call_id), getattr(call, "digest", None)
+    key, digest = row_key("job", call.capability, call.call_id), getattr(call, "early_digest", None)
     return key if digest is None else f"{key}/{digest}"
 
 
 def local_key(call: Addressed | LeasedCall) -> str:
     """No row has it."""
-    return f"local/{call.call_id}/{getattr(call, 'digest', None)}"
+    return f"local/{call.call_id}/{getattr(call, 'early_digest', None)}"

@@ -16,6 +16,7 @@ from callmesh.core.agents.leases import Leases
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.agents.suspects import call_off_trial
 from callmesh.core.serving import blame
+from callmesh.core.state.carriers import sent_on
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Tick
 from callmesh.protocol.names import partition_of
@@ -200,7 +201,7 @@ class Leasing:
     def _on_handback(self, message: Handback, record: Record) -> None:
         call, outcome, key = message.call, message.outcome, job_key(message.call)
         if (home := self._moved_to(call)) is not None and self._jobs.find(call) is None:
-            self._world.effects.records.append(record._replace(partition=home))
+            self._world.effects.records.append(sent_on(record, home))
         elif outcome is not None:
             check_value(outcome.output, f"the output of {call.capability}")
             if self.take_outcome(call, outcome) or self.is_over(call):

@@ -62,13 +62,15 @@ class LocalJobs:
         call.local = LocalJob(accepted_at=world.now)
         job = self._track(call, call.local)
         world.observe(Stayed(call.request))
+        world.hold_until_commit(call.request.input_json)
         if self._leasing.is_in_crash_loop:
             self._leasing.wait_for_word(job.key, job.row)
         if early:
             world.made_early_local_calls = True
+            world.early_rows.append((world.batch, job.row))
             self.resume(job)
             return
-        self._scheduler.add(job)
+        self._scheduler.add(job, is_unclaimed=True)  # so that it counts as waiting
         if world.batch not in self._uncommitted:
             world.after_commit(partial(self._on_committed, world.batch))
         self._uncommitted[world.batch].append(job)
@@ -76,6 +78,7 @@ class LocalJobs:
     def restore(self, call: CallRow, local: LocalJob) -> None:
         job = self._track(call, local)
         row = job.row
+        row.is_committed = True
         row.starts, row.started_by, row.trial = local.starts or 0, local.started_by, local.trial
         row.leased, row.spending = local.leased, bool(local.spending)
         self._jobs.weigh_restored(job.key, row)
@@ -121,13 +124,14 @@ class LocalJobs:
     def finish(self, job: Job, outcome: Outcome) -> None:
         call, outcome = self._call_of(job), outcome.without(self._world.layout.secrets)
         self._close(job, outcome)
+        self._world.hold_until_commit(outcome.output_json)
         # If the run's next step is what killed a worker, the job must not get the blame again.
         self._state.has_suspect_input = job.row.starts > 0
-        self.calls.on_outcome(call, outcome)
+        self.calls.on_outcome(call, outcome, is_local=True)
         self._state.has_suspect_input = False
 
     def expire(self, job: Job) -> None:
-        """Its call's own timer is due, and will cancel it."""
+        """There is nothing to do: its call's own timer is due, and will cancel it."""
 
     # Bookkeeping.
 

@@ -81,7 +81,7 @@ class Suspects:
 
     @property
     def has_any(self) -> bool:
-        """Or has just had. If not, nothing here has any say in what begins."""
+        """Whether there is a suspect, or a trial has just ended and others must go next."""
         return bool(self._waiting or self._on_trial or self._accused or self._others_are_next)
 
     @property
@@ -247,7 +247,7 @@ class Suspects:
             self._retake(job)
             return
         self.remove(job)
-        message = f"{job.row.starts} workers died while running this request"
+        message = f"at least {job.row.starts} workers died while running this request"
         job.owner.finish(job, Outcome(failure=Failure(kind="crashed", message=message)))
 
     def _retake(self, job: Job) -> None:

@@ -189,13 +189,13 @@ class Calls:
 
     def on_reply(self, reply: Reply) -> None:
         call = self.open.get(reply.call_id)
-        if call is None or not answers(reply, call.request):
+        if call is None or not answers(reply, call):
             self._world.count("late_replies", reply.capability)
             return
-        if reply.events:
-            self.on_events(reply, reply.events)
+        if reply.early_events:
+            self.on_events(reply, reply.early_events)
         if reply.turn == call.request.turn and call.state == "sent" and not call.local:
-            self.on_outcome(call, reply)
+            self.on_outcome(call, reply, is_local=False)
         elif reply.failure is None:
             # Work that got done is good, whichever attempt did it.
             self._cancel_attempt(call, "an earlier attempt succeeded")
@@ -206,17 +206,17 @@ class Calls:
     def on_events(self, attempt: Attempted, events: list[AgentEvent]) -> None:
         """Of the handler that has an early request. They join the call's own in the transaction."""
         call = self.open.get(attempt.call_id)
-        if call and attempt.digest == call.request.digest:
+        if call and attempt.early_digest == call.request.early_digest:
             server = self._world.directory.find(attempt.capability)
             service = server.service if server and not call.local else self._world.service.name
             self._world.relay(call.request, attempt, service, events)
 
-    def on_outcome(self, call: CallRow, outcome: Outcome) -> None:
+    def on_outcome(self, call: CallRow, outcome: Outcome, *, is_local: bool) -> None:
         """Of the attempt that is out."""
         failure = outcome.failure
         if failure is None:
             self._succeed(call, outcome, call.request.capability)
-        elif failure.kind == MISROUTED and (call.request.is_early or type(outcome) is Outcome):
+        elif failure.kind == MISROUTED and (call.request.is_early or is_local):
             self.budgets.settle(call, outcome)
             call.tries.may_have_happened |= failure.may_have_happened
             call.request = next_turn(call.request, failure)

@@ -49,9 +49,8 @@ def request_record(state: PartitionState, call: CallRow) -> Record:
     if call.route is None:
         return Record("", None, key, call.request.encode(), headers)
     topic = topics.of(call.route.service, call.route.lane)
-    kind = (
-        Record if call.route.workflow else Loose
-    )  # a key's runs begin in the order of their calls
+    # A workflow's requests must keep their order, as a key's runs begin in it.
+    kind = Record if call.route.workflow else Loose
     return kind(topic, call.route.partition, key, call.request.encode(), headers)
 
 

@@ -39,10 +39,15 @@ class Sending:
     def make_early(self, request: Request) -> None:
         """The digest has the worker's life, so that a run reads afresh after a rollback."""
         # In format 1, a worker of 0.1.0 may take the call over, and would not compare digests.
-        if self._world.table.has_history:
-            request.digest = digest(self._world.life, request.capability, request.input_json.text)
+        if (world := self._world).table.has_history:
+            life = world.layout.salt + world.life
+            request.early_digest = digest(life, request.capability, request.input_json.text)
 
     def send(self, call: CallRow, server: Registration) -> None:
+        # Any other callee must know the work by its id alone, for cancellations and retries.
+        if call.request.early_digest and not server.read_only:
+            call.former_digest = call.request.early_digest
+            call.request = replace(call.request, early_digest=None)
         request, effects = call.request, self._world.effects
         route = call.route = Route(
             service=server.service,
@@ -70,7 +75,7 @@ class Sending:
             call_id=request.call_id,
             reason=reason,
             up_to=request.turn,
-            digest=request.digest,
+            early_digest=request.early_digest,
         )
         self._steer(route, cancel)
 
@@ -93,6 +98,7 @@ class Sending:
         self._world.effects.records.append(record)
 
 
-def answers(reply: Reply, request: Request) -> bool:
-    """A later try is committed, and may be answered by a fallback that knows of no digests."""
-    return reply.digest == request.digest or (reply.digest is None and not reply.is_first_try)
+def answers(reply: Reply, call: CallRow) -> bool:
+    return reply.early_digest == call.request.early_digest or (
+        reply.early_digest is not None and reply.early_digest == call.former_digest
+    )

@@ -220,6 +220,7 @@ class Core:
         self._size.reset()
         world.batch += 1
         outlived, world.recoveries = world.life, world.recoveries + 1
+        world.early_rows.clear()
         self._away.on_rolled_back()
         self.condition.on_recovery(cause, outlived)
 
@@ -324,10 +325,13 @@ class Core:
     def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
         """For the events of a handler that has an early request."""
         self._at(now)
+        if row.is_committed:  # so they need not race its outcome, if its partition has moved
+            self._world.publish(row.request, events)
+            return
         job = self._scheduler.job_of(events[0].execution, row)
-        if job and job.is_local:
+        if job and job.is_local and not self.is_batch_full:
             self._partitions[job.partition].runs.calls.on_events(row.request, events)
-        elif job and are_last and fit_in_a_reply(events):
+        elif job and are_last and not job.is_local and fit_in_a_reply(events):
             job.events = events
         else:
             send_events(self._world, row.request, row.reply_to, events)
@@ -352,6 +356,12 @@ class Core:
 
     def _bring_store_up_to_date(self) -> None:
         self._world.table.must_store = self._world.effects.commit_soon = True
+
+    def note_committed(self, batch: int) -> None:
+        """Call it at once. `on_committed` is a step, which waits until the worker serves."""
+        rows = self._world.early_rows
+        while rows and rows[0][0] <= batch:
+            rows.popleft()[1].is_committed = True
 
     def on_committed(self, batch: int, written: Iterable[int], now: float) -> None:
         """`written` are the partitions whose state it has added to."""

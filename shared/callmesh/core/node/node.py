@@ -19,6 +19,7 @@ from typing import TypeVar
 from callmesh.core.node.core import Core
 from callmesh.core.node.pacing import Pacing
 from callmesh.core.node.record_queue import RecordQueue
+from callmesh.core.node.waves import Waves
 from callmesh.core.state.batch import MAX_BATCH_BYTES, BatchSize
 from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.directory import Directory
@@ -27,6 +28,7 @@ from callmesh.core.state.observations import Observation, WaitedInKafka
 from callmesh.core.state.table import Changes, Part, StoreBatch, Table
 from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.world import Layout
+from callmesh.protocol.limits import MAX_RELAYED_EVENTS
 from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record, TopicChanged
 from callmesh.protocol.rows import JobRow
@@ -34,7 +36,6 @@ from callmesh.service import Service
 
 # A partition that moved away comes back within a deploy, if at all.
 _UNOWNED_KEPT_SECONDS = 3600.0
-_MAX_WAVE_TURNS = 12
 
 T = TypeVar("T")
 
@@ -78,7 +79,9 @@ class Node:
         self._requests_topic = layout.topics.of(service.name, "requests")
         self._inputs = deque(layout.input_topic_ids)
         self._turns = deque([self._admit, self._do_chore, self._take_request, self._take_input])
-        self._finished: deque[tuple[str, Sequence[Outcome]]] = deque()
+        self._waves = Waves()
+        self._finished = self._waves.ready
+        self._relayed: deque[tuple[JobRow, list[AgentEvent]]] = deque()
         self._committed: tuple[int, set[int]] | None = None  # and the partitions written
         self._directory_changed = False
         self._history_read: deque[int] = deque()
@@ -88,7 +91,6 @@ class Node:
         self._next = Transaction()
         self._is_awaited = self._was_full = False
         self._pacing = Pacing()
-        self._wave_turns = 0
 
     @property
     def serving(self) -> bool:
@@ -108,11 +110,14 @@ class Node:
                 self.core.on_read_to_end(place, self._fetched[place])
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
-        self._finished.append((execution, outcomes))
+        self._waves.add((execution, outcomes))
 
     def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
         """Call it before `on_finished`."""
-        if events:
+        if self._relayed or len(events) > MAX_RELAYED_EVENTS or self.core.is_batch_full:
+            for start in range(0, len(events), MAX_RELAYED_EVENTS):
+                self._relayed.append((row, events[start : start + MAX_RELAYED_EVENTS]))
+        elif events:
             self.core.on_relayed(row, events, are_last, now)
 
     def on_directory_change(self) -> None:
@@ -122,6 +127,7 @@ class Node:
         """`written_up_to` has the offsets just past its rows. Raises if the store fails."""
         earlier = self._committed[1] if self._committed else set()
         self._committed = transaction.number, earlier | transaction.partitions
+        self.core.note_committed(transaction.number)
         self.table.flush(transaction.for_store, written_up_to)
 
     @property
@@ -218,18 +224,13 @@ class Node:
         if self.serving:
             core.dispatch(now)
             self._was_full = core.is_batch_full
-        goes_on = core.has_made_early_local_calls() or (self._wave_turns and self._finished)
-        self._wave_turns = (self._wave_turns + 1) % _MAX_WAVE_TURNS if goes_on else 0
-        return has_more or self.is_mid_wave
+        made = core.has_made_early_local_calls()
+        return self._waves.end_turn(now, made_early_calls=made, has_more=has_more)
 
     @property
     def is_mid_wave(self) -> bool:
-        """Whether runs have just made local calls that may end by the next turn.
-
-        New work and the commit then wait for a few turns. Most such runs will have ended by then,
-        and their rows need never be written.
-        """
-        return self._wave_turns > 0
+        """If so, the commit should wait for a later turn: see `waves.py`."""
+        return self._waves.is_mid_wave
 
     def _take_steps(self, now: float, most_steps: int) -> bool:
         cpu, only_old = self.core.cpu, self.is_mid_wave and bool(self._finished)
@@ -242,6 +243,9 @@ class Node:
         """Leases must be renewed during a rebalance too, and while a commit is slow."""
         due = self.core.next_due_for_handlers()
         if not self.serving or (due is not None and due <= now):
+            self._waves.end_lull()
+            while self._relayed:
+                self.core.on_relayed(*self._relayed.popleft(), False, now)
             while self._finished:  # first, so that a handler which ended in time beats its timeout
                 self.core.on_finished(*self._finished.popleft(), now)
             while self.core.fire_handler_timer(now):
@@ -262,11 +266,14 @@ class Node:
         elif self._directory_changed:
             self._directory_changed = False
             core.on_directory_change(now)
+        elif self._relayed:
+            core.on_relayed(*self._relayed.popleft(), False, now)
         elif self._finished:
             core.on_finished(*self._finished.popleft(), now)
         elif self._open_work:
             self._handle(self._open_work.take(), now, is_new_work=False)
-        elif not (core.has_timer_due(now) and self._fire_timer(now)):
+        # In a lull, a timer that is newer than it must not overtake an outcome that is held.
+        elif not (core.has_timer_due(self._waves.lull_began_at or now) and self._fire_timer(now)):
             return not only_old and self._take_other_work(now)
         return True
 

@@ -20,7 +20,9 @@ from callmesh.protocol.messages import AgentEvent, Attempted, Failure, Request, 
 from callmesh.protocol.names import Topics, digest
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import entry_partition
+from callmesh.protocol.rows import JobRow
 from callmesh.protocol.secrets import SecretFields, joined
+from callmesh.protocol.values import Json
 from callmesh.service import Service
 from callmesh.settings import DEFAULT_WINDOW
 
@@ -51,6 +53,8 @@ class Layout:
     sweep_after: int = 5000  # records of a state topic, at the least
     lease_ticks: int = 5  # see `agents/leases.py`; with 0, a handler ends with its partition
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
+    # In early requests' digests, so that nobody can test guesses at a secret input against one.
+    salt: str = field(default="", repr=False)
 
     def entry_of(self, keyed_workflow: str) -> int:
         return entry_partition(keyed_workflow, self.first_partitions or self.partitions)
@@ -84,6 +88,7 @@ class World:
         self.cause = ""  # where the input being handled came from: a topic, timers or a restore
         self.batch = 0
         self._size = size
+        self.early_rows: deque[tuple[int, JobRow]] = deque()  # of local jobs, by their calls' batch
         self.awaiting_commit: deque[tuple[int, Callable[[], None]]] = deque()
 
     @property
@@ -119,6 +124,10 @@ class World:
         self.awaiting_commit.append((self.batch, action))
         self.effects.commit_soon = True
 
+    def hold_until_commit(self, value: Json) -> None:
+        """Counts it towards the batch, as it would if a record held it."""
+        self._size.record_bytes += len(value.text)
+
     def count(self, what: Countable, capability: str | None) -> None:
         self.observe(Counted(what, capability))
 
@@ -151,13 +160,16 @@ class World:
     def relay(
         self, request: Request, attempt: Attempted, service: str, events: list[AgentEvent]
     ) -> None:
-        """Writes the events of another service's handler, or of one of ours that began early."""
+        """Writes the events of a handler that began early, in the transaction."""
         for each in events:
-            details = {"execution": each.execution, "sequence": each.sequence, "text": each.text}
-            event = draft_event(request, each.kind, service, each.at, **details)
+            event = _draft_of(each, request, service)
             event["capability"], event["attempt"] = attempt.capability, attempt.attempt
             self.effects.drafts.append(event)
             self._size.record_bytes += _EVENT_BYTES + 4 * len(each.text or "")
+
+    def publish(self, request: Request, events: list[AgentEvent]) -> None:
+        """Sends them at once instead."""
+        self.effects.eager_drafts += [_draft_of(e, request, self.service.name) for e in events]
 
     def write_events(self) -> None:
         effects = self.effects
@@ -223,3 +235,8 @@ class World:
         self.effects.warnings.append(Notice(text, about))
         record = letter.record(self.topics.dlq, original, self.layout.max_letter_bytes)
         self.effects.records.append(record)
+
+
+def _draft_of(event: AgentEvent, request: Request, service: str) -> Draft:
+    details = {"execution": event.execution, "sequence": event.sequence, "text": event.text}
+    return draft_event(request, event.kind, service, event.at, **details)
