@@ -90,14 +90,15 @@ def test_a_carried_request_reaches_its_partition_whoever_owns_the_carrier(owners
 
 
 @pytest.mark.parametrize(
-    ("partitions", "pause", "lazy"), [(8, 0, LAZY_SECONDS), (48, 0.06, 0.72), (1000, 0.2, 0.9)]
+    ("partitions", "seconds", "pause", "lazy"),
+    [(8, 0.03, 0, LAZY_SECONDS), (48, 0.03, 0.03, 0.72), (1000, 0.15, 0.05, 0.9), (9, 5, 0, 0.2)],
 )
-def test_only_a_wide_commit_delays_the_next(partitions, pause, lazy):
-    pacing = Pacing()
+def test_only_a_wide_commit_delays_the_next(partitions, seconds, pause, lazy):
+    pacing, ended_at = Pacing(), 100.0 + seconds
     pacing.on_cut(partitions, now=100.0)
-    assert (pacing.pause_left(100.0), pacing.lazy_seconds) == pytest.approx((pause, lazy))
-    assert pacing.pause_left(101.0) == 0
-    assert pacing.pause_left(0.0) == pytest.approx(pause)  # the clock was turned back
+    pacing.on_committed(ended_at)
+    assert (pacing.pause_left(ended_at), pacing.lazy_seconds) == pytest.approx((pause, lazy))
+    assert pacing.pause_left(0.0) <= 0.2  # the clock was turned back
 
 
 async def wait_for_go(ctx, text):

@@ -258,6 +258,7 @@ class Node:
             return False
         if self._committed is not None:
             (number, written), self._committed = self._committed, None
+            self._pacing.on_committed(now)
             core.on_committed(number, written, now)
         elif core.has_backlog:
             core.fire_timer(now)
