@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from confluent_kafka.admin import AdminClient
 
 from benchmarks.side_by_side import measuring, services
 from callmesh import Client
@@ -72,6 +73,11 @@ async def runtime(mode: str, brokers: str) -> AsyncIterator[measuring.Submit]:
     with workers(brokers, mode) as launcher:
         async with client_of(launcher) as client:
             yield submitting_by(client)
+    # The broker outlasts the turn, and each peer's server does not.
+    admin, prefix = AdminClient({"bootstrap.servers": brokers}), f"{launcher.settings.namespace}."
+    topics = [name for name in admin.list_topics().topics if name.startswith(prefix)]
+    for deletion in admin.delete_topics(topics).values():
+        deletion.result()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from callmesh.core import outside
 from callmesh.core.node.pacing import LAZY_SECONDS, Pacing
 from callmesh.core.state.carriers import Carriers, Loose, carried_for
 from callmesh.core.state.table import STORE_LAG_SECONDS
-from callmesh.protocol.headers import FOR_PARTITION
+from callmesh.protocol.headers import FOR_PARTITION, ReplyAddress
+from callmesh.protocol.messages import Outcome, Reply, Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record
 from callmesh.testing.host import MemoryHost
@@ -87,6 +88,37 @@ def test_a_carried_request_reaches_its_partition_whoever_owns_the_carrier(owners
             server = host.directory.find("echo")
             assert jobs
             assert {server.partition_for(key.rpartition("/")[2]) for key in jobs} == {number}
+
+
+@pytest.mark.parametrize(("passed_on_after", "output"), [(3, "in time"), (6, None)])
+def test_a_new_owner_waits_a_while_for_a_reply_that_was_carried(passed_on_after, output):
+    async def call_once(ctx, text):
+        return await ctx.call(echo, text, timeout=10)
+
+    log, tools, desk = MemoryLog("test", 2), Service("tools"), serving(call_once)
+    tools.agent(echo)(lambda ctx, text: text)
+    started(tools, log, "tools", [0, 1])
+    first = started(desk, log, "first", [0, 1])
+    server = first.directory.find("flow")
+    run_id = next(name for name in "abcd" if server.partition_for(name) == 1)
+    request = outside.new_request(flow, "x", run_id, None, None, log.now)
+    address = ReplyAddress(topic=log.topics.client_replies, partition=0)
+    log.append([outside.request_record(log.topics, server, request, address)])
+    turn(first)
+    (sent,) = log.read(REQUESTS)
+    reply = Reply.to(Request.parse(sent.value), Outcome(output="in time")).encode()
+    log.append([Record(TOPICS.of(desk.name, "replies"), 0, None, reply, [(FOR_PARTITION, b"1")])])
+
+    log.now += 60
+    second = started(desk, log, "second", [1])
+    for _ in range(passed_on_after):
+        log.now += 1
+        turn(second)
+    turn(started(desk, log, "third", [0]))
+    for _ in range(3):  # after a crash, a step's start is committed first
+        turn(second)
+    (result,) = log.read(log.topics.client_replies)
+    assert Reply.parse(result.value).output == output
 
 
 @pytest.mark.parametrize(
