@@ -29,7 +29,7 @@ class Auditor:
         self._calls = {}  # "open", "succeeded" or "failed", by id
         self._just_ended = set()  # in the transaction that is being read
         self._just_started = defaultdict(list)  # runs, by key
-        self._just_retried = set()  # runs that first began there, so maybe after an end there too
+        self._just_retried = set()  # runs that first began in it, on a later try
         self._times_called = Counter()
         self._call_ids = {}  # by run, revision and input
         self._sent_to = {}  # each attempt's partition
@@ -102,7 +102,7 @@ class Auditor:
             self._started_since_called.discard(call_id)
             self._times_called[call_id] += 1
         if kind == "started":
-            self._on_started(call_id)
+            self._on_started(call_id, event["attempt"])
         elif kind == "answered":
             self._approved.add(call_id)
         elif kind == "called" and "parent" in event:
@@ -129,8 +129,8 @@ class Auditor:
 
     # Runs.
 
-    def _on_started(self, run_id):
-        if run_id not in self._started and self._times_called[run_id] > 1:
+    def _on_started(self, run_id, attempt):
+        if run_id not in self._started and max(attempt, self._times_called[run_id]) > 1:
             self._just_retried.add(run_id)
         self._started.add(run_id)
         self._started_since_called.add(run_id)
