@@ -114,15 +114,21 @@ def test_a_callee_that_is_no_longer_read_only_refuses_and_is_called_again_after_
     assert pair.outputs == [f'"{text} done"']
 
 
+def with_a_local_call_moved(change, *, read_only):
+    """Returns the pair, and the input of the handler that its first worker still runs."""
+    pair = Pair(is_local=True, read_only=read_only)
+    pair.callers.ask("run", flow)
+    pair.callers.run()
+    (text,) = pair.caller.running
+    change(pair.callers, pair.caller)
+    return pair, text
+
+
 @every_change
 @pytest.mark.parametrize("read_only", [True, False])
 def test_a_local_call_begins_once_when_its_partition_moves(change, read_only):
-    pair = Pair(is_local=True, read_only=read_only)
+    pair, text = with_a_local_call_moved(change, read_only=read_only)
     fleet, first = pair.callers, pair.caller
-    fleet.ask("run", flow)
-    fleet.run()
-    (text,) = first.running
-    change(fleet, first)
     fleet.run(3 * LEASE_SECONDS)
     first.finish(text, Outcome(output="done"))
     fleet.run(2)
@@ -131,12 +137,8 @@ def test_a_local_call_begins_once_when_its_partition_moves(change, read_only):
 
 @every_change
 def test_the_last_words_of_an_early_local_call_are_shown_when_its_partition_moves(change):
-    pair = Pair(is_local=True, read_only=True)
+    pair, text = with_a_local_call_moved(change, read_only=True)
     fleet, first = pair.callers, pair.caller
-    fleet.ask("run", flow)
-    fleet.run()
-    (text,) = first.running
-    change(fleet, first)
     fleet.run(2)
     first.say(text, "last words")
     first.finish(text)
