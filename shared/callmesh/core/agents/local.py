@@ -66,8 +66,7 @@ class LocalJobs:
         if self._leasing.is_in_crash_loop:
             self._leasing.wait_for_word(job.key, job.row)
         if early:
-            world.made_early_local_calls = True
-            world.early_rows.append((world.batch, job.row))
+            world.early_jobs.add(world.batch, job.row)
             self.resume(job)
             return
         self._scheduler.add(job, is_unclaimed=True)  # so that it counts as waiting

@@ -529,7 +529,7 @@ class Calls:
         self._forget(call)
         self._state.table.delete(call_key(call.request.call_id))
         if call.moved_from:
-            self._sending.tell_former_homes(call)
+            self._sending.tell_former_homes(call.request, call.moved_from)
 
     def _forget(self, call: CallRow) -> None:
         call_id = call.request.call_id

@@ -86,10 +86,10 @@ class Sending:
             copy = replace(message, capability=name, call_id=call_id, relayed=False)
             self._steer(call.route, copy)
 
-    def tell_former_homes(self, call: CallRow) -> None:
+    def tell_former_homes(self, request: Request, partitions: list[int]) -> None:
         """That a call which a resize has moved is over."""
-        closed = CallClosed(capability=call.request.capability, call_id=call.request.call_id)
-        for partition in call.moved_from or ():
+        closed = CallClosed(capability=request.capability, call_id=request.call_id)
+        for partition in partitions:
             own = Route(service=self._world.service.name, lane="control", partition=partition)
             self._steer(own, closed)
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from callmesh.core.agents.away import Away, Home
-from callmesh.core.agents.relay import fit_in_a_reply, send_events
+from callmesh.core.agents.relay import Relay
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.node.backpressure import Backpressure
@@ -56,6 +56,7 @@ class Core:
         self._numbers = itertools.count()
         self._scheduler = scheduler = Scheduler(world)
         self._away = Away(world, scheduler, self._home_of)
+        self._relay = Relay(world, scheduler, lambda number: self._partitions[number].runs.calls)
         self.condition = ConditionReport(world, self._count_suspects)
         self.cpu = CpuTurns(world, stopwatch)
         self._breakers = Breakers(world)
@@ -220,7 +221,7 @@ class Core:
         self._size.reset()
         world.batch += 1
         outlived, world.recoveries = world.life, world.recoveries + 1
-        world.early_rows.clear()
+        world.early_jobs.on_rolled_back()
         self._away.on_rolled_back()
         self.condition.on_recovery(cause, outlived)
 
@@ -276,8 +277,7 @@ class Core:
 
     def has_made_early_local_calls(self) -> bool:
         """Since it was last asked."""
-        made, self._world.made_early_local_calls = self._world.made_early_local_calls, False
-        return made
+        return self._world.early_jobs.take_news()
 
     def has_timer_due(self, now: float) -> bool:
         return self._world.timers.is_due(now) or self._world.handler_timers.is_due(now)
@@ -325,16 +325,7 @@ class Core:
     def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
         """For the events of a handler that has an early request."""
         self._at(now)
-        if row.is_committed:  # so they need not race its outcome, if its partition has moved
-            self._world.publish(row.request, events)
-            return
-        job = self._scheduler.job_of(events[0].execution, row)
-        if job and job.is_local and not self.is_batch_full:
-            self._partitions[job.partition].runs.calls.on_events(row.request, events)
-        elif job and are_last and not job.is_local and fit_in_a_reply(events):
-            job.events = events
-        else:
-            send_events(self._world, row.request, row.reply_to, events)
+        self._relay.route(row, events, are_last=are_last)
 
     def on_directory_change(self, now: float) -> None:
         self._at(now, "registry")
@@ -359,9 +350,7 @@ class Core:
 
     def note_committed(self, batch: int) -> None:
         """Call it at once. `on_committed` is a step, which waits until the worker serves."""
-        rows = self._world.early_rows
-        while rows and rows[0][0] <= batch:
-            rows.popleft()[1].is_committed = True
+        self._world.early_jobs.on_committed(batch)
 
     def on_committed(self, batch: int, written: Iterable[int], now: float) -> None:
         """`written` are the partitions whose state it has added to."""

@@ -9,6 +9,7 @@ from typing import Any
 from callmesh.core.state.ages import Ages
 from callmesh.core.state.batch import AT_ONCE, BatchSize
 from callmesh.core.state.directory import Directory
+from callmesh.core.state.early_jobs import EarlyJobs
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Countable, Counted, Notice, Observation
 from callmesh.core.state.table import Table
@@ -20,7 +21,6 @@ from callmesh.protocol.messages import AgentEvent, Attempted, Failure, Request, 
 from callmesh.protocol.names import Topics, digest
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import entry_partition
-from callmesh.protocol.rows import JobRow
 from callmesh.protocol.secrets import SecretFields, joined
 from callmesh.protocol.values import Json
 from callmesh.service import Service
@@ -82,13 +82,13 @@ class World:
         self.effects = Effects()
         self.ages = Ages()
         self.deferring: set[int] = set()  # the partitions that may have deferred requests
-        self.is_serving = self.made_early_local_calls = False
+        self.is_serving = False
         self.recoveries = 0
         self.now = 0.0
         self.cause = ""  # where the input being handled came from: a topic, timers or a restore
         self.batch = 0
         self._size = size
-        self.early_rows: deque[tuple[int, JobRow]] = deque()  # of local jobs, by their calls' batch
+        self.early_jobs = EarlyJobs()
         self.awaiting_commit: deque[tuple[int, Callable[[], None]]] = deque()
 
     @property
