@@ -34,7 +34,7 @@ OURS = {
     report.SIX_READ_ONLY: "six_read_only",
     report.ONE: "one_default",
     report.ONE_READ_ONLY: "one_read_only",
-    report.ONE_TWICE: "one_read_only_twice",
+    report.ONE_TWICE: on_callmesh.TWO_WORKERS,
     report.NO_CALLS: "no_calls",
 }
 PEERS = {

@@ -19,22 +19,24 @@ from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.launch import Launcher
 from callmesh.settings import Settings
 
+TWO_WORKERS = "two_workers"  # the one mode that is not simply the name of a mesh
 _JOIN_SECONDS = 60
 
 
 @contextmanager
-def workers(brokers: str, mode: str = "six_default", **settings: Any) -> Iterator[Launcher]:
-    """In a namespace of their own. With `mode` ending in `_twice`, the supervisor has two."""
-    mode, twice, _ = mode.partition("_twice")
+def workers(brokers: str, mesh: str = "six_default", **settings: Any) -> Iterator[Launcher]:
+    """One for each service, in a namespace of their own."""
     namespace = f"bench-{uuid.uuid4().hex[:8]}"
-    targets = {s.name: f"{services.__name__}:{mode}_{s.name}" for s in services.MESHES[mode]}
+    targets = {each.name: _target(mesh, each.name) for each in services.MESHES[mesh]}
     with tempfile.TemporaryDirectory() as folder:
         chosen = Settings(brokers=brokers, namespace=namespace, state_dir=folder, **settings)
         with Launcher(chosen, say, Path(folder)) as launcher:
             launcher.start_workers(targets, {})
-            if twice:
-                _add_worker(launcher, targets["supervisor"])
             yield launcher
+
+
+def _target(mesh: str, service: str) -> str:
+    return f"{services.__name__}:{mesh}_{service}"
 
 
 def _add_worker(launcher: Launcher, target: str) -> None:
@@ -70,7 +72,10 @@ def submitting_by(client: Client) -> measuring.Submit:
 
 @asynccontextmanager
 async def runtime(mode: str, brokers: str) -> AsyncIterator[measuring.Submit]:
-    with workers(brokers, mode) as launcher:
+    mesh = "one_read_only" if mode == TWO_WORKERS else mode
+    with workers(brokers, mesh) as launcher:
+        if mode == TWO_WORKERS:
+            _add_worker(launcher, _target(mesh, "supervisor"))
         async with client_of(launcher) as client:
             yield submitting_by(client)
     # The broker outlasts the turn, and each peer's server does not.

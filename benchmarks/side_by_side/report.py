@@ -12,7 +12,7 @@ Found = dict[str, list[Figures]]  # by runtime, one for each round
 
 SIX, SIX_READ_ONLY = "callmesh, six workers", "callmesh, six workers, read-only agents"
 ONE, ONE_READ_ONLY = "callmesh, one service", "callmesh, one service, read-only agents"
-ONE_TWICE = "callmesh, the same on two workers"
+ONE_TWICE = "callmesh, one service, read-only, two workers"
 NO_CALLS = "callmesh, a run with no calls"
 RESTATE_CALLS, RESTATE_STEPS = "Restate, calls between services", "Restate, steps in one process"
 DBOS = "DBOS"
@@ -23,7 +23,7 @@ _RATIOS = {
     "Six workers, default settings: throughput": (SIX, _RATE, [RESTATE_CALLS]),
     "Six workers, read-only agents: one at a time": (SIX_READ_ONLY, _LATENCY, [RESTATE_CALLS]),
     "One service, read-only agents: throughput": (ONE_READ_ONLY, _RATE, [RESTATE_STEPS]),
-    "The same on two workers: throughput": (ONE_TWICE, _RATE, [RESTATE_STEPS]),
+    "One service, read-only, two workers: throughput": (ONE_TWICE, _RATE, [RESTATE_STEPS]),
     "One service, read-only agents: one at a time": (
         ONE_READ_ONLY,
         _LATENCY,
@@ -74,6 +74,7 @@ def chart(found: Found) -> bytes:
     sizes = {"label_font_size": 14, "value_font_size": 14, "value_colors": ("black",)}
     style = Style(background="white", font_family="sans-serif", colors=("#5eead4",), **sizes)
     bars = pygal.HorizontalBar(style=style, js=[], height=420, show_legend=False, print_values=True)
+    bars.show_x_labels = False  # each bar has its figure, and the axis has no room for them
     bars.title, bars.x_labels = "Tickets a second, with 256 in flight", names
     bars.add("", [round(rates[name]) for name in names])
     return bars.render()
