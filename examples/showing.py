@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from pydantic_core import to_json
 from callmesh import AgentContext, Capability, Service
 from callmesh.chat import Completion, Prompt, chat
 from callmesh.testing import Mesh
+
+_SECONDS_A_WORD = 0.04
 
 
 def show(service: Service, capability: Capability[Any, Any], value: Any) -> None:
@@ -41,4 +44,8 @@ def serve_a_model(service: Service, stand_in: Callable[[Prompt], Completion]) ->
 
     @service.agent(chat)
     async def pretend(ctx: AgentContext, prompt: Prompt) -> Completion:
-        return stand_in(prompt)
+        completion = stand_in(prompt)
+        for word in re.findall(r"\S+\s*", completion.text):
+            ctx.token(word)
+            await asyncio.sleep(_SECONDS_A_WORD)
+        return completion

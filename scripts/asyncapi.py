@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from callmesh.protocol import headers
+from callmesh.protocol.audit import ACTION_HEADER
 from callmesh.protocol.base import FORMAT_VERSION
 
 
@@ -50,7 +51,7 @@ _CHANNELS = {
     "events": Channel("events", "Progress, keyed by its root call.", ("event",), ("send",)),
     "deadLetters": Channel("dlq", "What could not be handled.", ("dead_letter",), ("send",)),
     "handled": Channel("dlq.handled", "Letters redriven or discarded.", ("handled",), ("send",)),
-    "audit": Channel("audit", "Who asked a gateway to do what.", ("audit",), ("send",)),
+    "audit": Channel("audit", "Who asked a gateway for what, and outcomes.", ("audit",), ("send",)),
     "tickets": Channel(
         "tickets", "Triage's input, bare or a CloudEvent.", ("ticket",), ("receive",)
     ),
@@ -62,6 +63,7 @@ _HEADERS = {
     headers.REPLY_TOPIC: "Where the reply goes. Without it there is none.",
     headers.REPLY_PARTITION: "Four bytes, big-endian.",
     headers.FOR_PARTITION: "The partition that it is for, if it travels on another. Decimal text.",
+    ACTION_HEADER: "JSON that names an operator's action. The worker writes a receipt for it.",
     headers.TRACEPARENT: "W3C trace context.",
 }
 

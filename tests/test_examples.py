@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 SAYS = {
     "flow_control": '"7.00"',
     "refine": r"Bridge reopens, after repairs \(stopped on quality\)",
-    "master": '"answer": "3 in stock"',
+    "master": '"answer": "Thank you for asking! We have 3 kettles in stock."',
     "plan": '"output": "north sold 120, south sold 95"',
     "saga": r"(?s)cancelled the hotel.*cancelled the flight.*nothing is booked",
     "handoff": "We have refunded order 1042.",

@@ -13,7 +13,18 @@ from starlette.middleware.cors import CORSMiddleware
 from callmesh.errors import BrokerUnreachable, CallFailed, SetupError
 from callmesh.protocol.values import BadValue
 from callmesh_gateway.access import Access
-from callmesh_gateway.api import agents, agui, inbox, letters, overview, runs
+from callmesh_gateway.api import (
+    activity,
+    agents,
+    agui,
+    backlog,
+    inbox,
+    letters,
+    overview,
+    related,
+    runs,
+    steering,
+)
 from callmesh_gateway.api.common import PROBLEMS
 from callmesh_gateway.gateway import Gateway
 from callmesh_gateway.guard import Guard
@@ -33,7 +44,7 @@ def create_app(gateway: Gateway, access: Access) -> FastAPI:
     )
     app.state.gateway = gateway
     token = [Depends(HTTPBearer(auto_error=False))]  # for the description; the guard checks it
-    for part in runs, agui, agents, inbox, letters, overview:
+    for part in runs, steering, related, agui, agents, activity, inbox, letters, overview, backlog:
         app.include_router(part.router, prefix="/api", dependencies=token, responses=PROBLEMS)
     app.mount("/static", StaticFiles(directory=_CONSOLE))
 

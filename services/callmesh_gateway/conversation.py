@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from callmesh.protocol.json_numbers import from_text, read_json
 
-_SAID_IN = ("task", "body", "text", "message", "question", "query", "prompt")
+SAID_IN = ("task", "body", "text", "message", "question", "query", "prompt")
 _THREAD_IN = ("conversation", "id")
 _ANSWER_IN = ("answer", "reply", "text")
 
@@ -26,7 +26,7 @@ def input_for(schema: dict[str, Any], text: str, thread: str) -> Any:
         return from_text(data, whole, "the input")
     if "messages" in fields:
         return {"messages": [{"text": text}]}
-    field = next((name for name in _SAID_IN if name in fields), None)
+    field = next((name for name in SAID_IN if name in fields), None)
     needed = [name for name in _THREAD_IN if name in schema.get("required", ())]
     return text if field is None else {field: text, **dict.fromkeys(needed, thread)}
 

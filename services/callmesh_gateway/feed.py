@@ -63,6 +63,11 @@ class Registry:
         self._breakers = {name: at for name, at in self._breakers.items() if at > since}
         return set(self._breakers)
 
+    @property
+    def services_down(self) -> list[str]:
+        self.directory.notice_silence()
+        return sorted({each.service for each in self.directory.serving()} & self.directory.silent)
+
     def apply(self, records: list[Record]) -> None:
         for record in records:
             self.directory.apply(record)

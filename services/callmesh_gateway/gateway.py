@@ -5,46 +5,48 @@ import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from starlette.exceptions import HTTPException
 
-from callmesh.client import Handle
-from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS, Located
+from callmesh.core.outside import control_record
+from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS
 from callmesh.operator_client import OperatorClient
-from callmesh.protocol.audit import Audit
+from callmesh.protocol.audit import with_tag
 from callmesh.protocol.json_schema import check_against
-from callmesh.protocol.messages import Failure, Outcome, Result
+from callmesh.protocol.messages import Addressed, Cancel, Failure, Outcome, Result
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
+from callmesh.protocol.rows import RunRow
 from callmesh.protocol.values import check_id, check_value
 from callmesh.settings import Settings
 from callmesh.views.runs import RunView
 from callmesh_gateway.access import User
-from callmesh_gateway.backlog import Backlog
+from callmesh_gateway.actions import Actions, Asker
+from callmesh_gateway.backlog import Sampler
 from callmesh_gateway.feed import Feed, Registry
 from callmesh_gateway.index import gaps
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.events import Frame, first_event_at, is_marked, refusal_of
 from callmesh_gateway.index.runs import view_of
+from callmesh_gateway.outcomes import SKEW_SECONDS, Outcomes
 from callmesh_gateway.viewers import MAX_VIEWERS, Subtree, Viewers
+from callmesh_gateway.waiting import until
 
 T = TypeVar("T")
 
 _INDEXING_SECONDS = 5.0
-_SKEW_SECONDS = 1.0
 # An agent's events are sent at once, so they can be written before its call's first event is.
 _EARLY_EVENT_SECONDS = 5.0
-_LOOK_SECONDS = 0.02, 0.25
 
 
 @dataclass(frozen=True)
 class Run:
-    """Without a view, a gateway has sent the request, and no worker has accepted it."""
+    """Without a view, its request has been sent, and no worker has accepted it."""
 
     id: str
     capability: str
@@ -55,6 +57,12 @@ class Run:
     @property
     def root(self) -> str:
         return self.view.row.request.root_id if self.view else self.id
+
+    @property
+    def kind(self) -> Literal["agent", "workflow"] | None:
+        if self.view is None:
+            return None
+        return "workflow" if isinstance(self.view.row, RunRow) else "agent"
 
     @property
     def result(self) -> Result | None:
@@ -69,7 +77,6 @@ class Run:
 
 class Gateway:
     feed: Feed
-    backlog: Backlog
 
     def __init__(self, settings: Settings, operator: OperatorClient, database: Database) -> None:
         self.settings = settings
@@ -81,6 +88,9 @@ class Gateway:
         self._opened_at = time.time()
         self._loop = asyncio.get_running_loop()
         self.viewers = Viewers(database, lambda: self.feed.current_at)
+        self.sampler = Sampler(self.inspector.cluster, database, self.registry)
+        self.outcomes = Outcomes(lambda: self.sampler.latest, lambda: self.feed.current_at)
+        self.actions = Actions(settings, operator, database, self.outcomes)
 
     @classmethod
     @asynccontextmanager
@@ -89,13 +99,21 @@ class Gateway:
         async with OperatorClient.open(settings) as operator:
             self = cls(settings, operator, database)
             self.feed = Feed(self.inspector.cluster, database, self._hand_over)
-            self.backlog = Backlog(self.inspector, database)
-            sampling = asyncio.create_task(self.backlog.sample_forever(self.registry))
+            chores = asyncio.gather(
+                self._sample_once_current(),
+                self.actions.settle_forever(lambda: self.feed.is_current),
+            )
             with closing(self.feed):
                 try:
                     yield self
                 finally:
-                    sampling.cancel()
+                    chores.cancel()
+                    await asyncio.wait([chores])
+
+    async def _sample_once_current(self) -> None:
+        """Before the registry is read, there would seem to be no backlog."""
+        await until(lambda: self.feed.is_current, None)
+        await self.sampler.sample_forever()
 
     def _hand_over(self, frames: list[Frame], registry: list[Record]) -> None:
         self._loop.call_soon_threadsafe(self._on_news, frames, registry)
@@ -171,8 +189,8 @@ class Gateway:
         """Whether they are all indexed and marked. If not, it asks the feed to do those first."""
         db = self.database.db
         # Without a row, only an event that follows the request shows that the run is a new one.
-        since = run.began - (CLOCK_MARGIN_SECONDS if run.view else _SKEW_SECONDS)
-        latest = run.began + _SKEW_SECONDS if run.view else math.inf
+        since = run.began - (CLOCK_MARGIN_SECONDS if run.view else SKEW_SECONDS)
+        latest = run.began + SKEW_SECONDS if run.view else math.inf
         first_at = first_event_at(db, run.root, run.id, since, latest)
         if not self.feed.has_begun or (first_at is None and not run.view):
             return False
@@ -192,7 +210,8 @@ class Gateway:
             "UNION ALL SELECT capability, started_at FROM runs WHERE id = ?1",
             (run_id, time.time() - self.settings.duplicate_window),
         )
-        return {capability: at for capability, at in known}  # noqa: C416
+        unread = self.sampler.latest.requests_for(run_id) if self.sampler.latest else []
+        return {each.capability: each.sent_at for each in unread} | dict(map(tuple, known))
 
     def _find(self, run_id: str, capability: str | None) -> Run | None:
         db, began = self.database.db, self._began(run_id)
@@ -202,14 +221,10 @@ class Gateway:
         if not names:
             return None
         name, view = names[0], view_of(db, run_id, names[0])
-        refusal = None if view else refusal_of(db, run_id, name, began[name] - _SKEW_SECONDS)
+        refusal = None if view else refusal_of(db, run_id, name, began[name] - SKEW_SECONDS)
         return Run(run_id, name, view, began[name], refusal)
 
     # Acting.
-
-    async def record(self, user: User, action: str, **about: str | None) -> None:
-        audit = Audit(at=time.time(), by=user.name, action=action, **about)
-        await self.operator.send(Record(self.settings.topics.audit, 0, None, audit.encode()))
 
     async def start(
         self, user: User, capability: str, value: Any, key: str | None, timeout: float | None = None
@@ -227,22 +242,39 @@ class Gateway:
         # spares callers an ambiguous id, which is no reason to refuse work while the index fills.
         if other := self._began(run_id).keys() - {capability}:
             raise HTTPException(409, f"that key is in use for {min(other)}: choose another")
-        await self.record(user, "start", capability=capability, subject=run_id)
-        await self.client.start(capability, value, id=run_id, timeout=timeout)
+        async with self.actions.attempt(Asker(user, key), "start", capability, run_id) as attempt:
+            await self.actions.record(attempt)
+            await self.client.start(capability, value, id=run_id, timeout=timeout)
         # So that whoever is given the id can use it at once.
         found = await until(lambda: self._find(run_id, capability), _INDEXING_SECONDS)
         return found or Run(run_id, capability, None, time.time())
 
     async def steer(
-        self, user: User, action: str, run: Run, detail: str | None = None
-    ) -> Handle[Any]:
+        self,
+        asker: Asker,
+        action: str,
+        run: Run,
+        message_for: Callable[[], Addressed],
+        detail: str | None = None,
+    ) -> None:
+        """`message_for` may refuse, and so is not asked for a repeat, whose work may be done."""
+        async with self.actions.attempt(asker, action, run.capability, run.id, detail) as attempt:
+            if attempt.is_repeat:
+                return
+            record = control_record(self.settings.topics, *self._home_of(run), message_for())
+            await self.actions.record(attempt, receipts=1)
+            await self.operator.send(with_tag(record, attempt.tag))
+
+    def _home_of(self, run: Run) -> tuple[str, int]:
         if run.view is not None:
-            place = run.view.service, run.view.partition
-        else:
-            offer = self.offer(run.capability)
-            place = offer.service, offer.partition_for(run.id)
-        await self.record(user, action, capability=run.capability, subject=run.id, detail=detail)
-        return self.operator.handle_at(Located(*place, run.capability, run.id, run.view))
+            return run.view.service, run.view.partition
+        offer = self.offer(run.capability)
+        return offer.service, offer.partition_for(run.id)
+
+
+def cancellation(run: Run, asker: Asker, reason: str | None = None) -> Cancel:
+    why = f"cancelled by {asker.user.name}" + (f": {reason}" if reason else "")
+    return Cancel(capability=run.capability, call_id=run.id, reason=why)
 
 
 def _still_indexing(progress: gaps.Progress, what: str) -> HTTPException:
@@ -252,14 +284,3 @@ def _still_indexing(progress: gaps.Progress, what: str) -> HTTPException:
         f"and that {what} may be among them: try again later",
         {"Retry-After": "5"},
     )
-
-
-async def until(condition: Callable[[], T | None], seconds: float) -> T | None:
-    """The index is local, so looking again is cheap."""
-    pause, longest = _LOOK_SECONDS
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not (value := condition()):  # noqa: ASYNC110
-                await asyncio.sleep(pause := min(pause * 1.3, longest))
-            return value
-    return condition()

@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 from callmesh.protocol.messages import Result
 from callmesh.protocol.registry import Registration
 from callmesh_gateway.access import User
-from callmesh_gateway.gateway import Gateway, Run
+from callmesh_gateway.actions import Asker
+from callmesh_gateway.gateway import Gateway, Run, cancellation
 from callmesh_gateway.viewers import FellBehind
 
 _LOOK_AGAIN_SECONDS = 60.0
@@ -46,8 +47,8 @@ class Offering:
         return run.result
 
     async def cancel(self, user: User, run: Run) -> None:
-        handle = await self.gateway.steer(user, "cancel", run)
-        await handle.cancel(f"cancelled by {user.name}")
+        asker = Asker(user)
+        await self.gateway.steer(asker, "cancel", run, lambda: cancellation(run, asker))
 
     def cancel_soon(self, user: User, run: Run) -> None:
         """For a task that is itself being cancelled, and can wait for nothing."""

@@ -22,8 +22,9 @@ from callmesh.launch import terminate_as_interrupt
 from callmesh.settings import Settings
 from callmesh_gateway.access import Access
 from callmesh_gateway.app import create_app
-from callmesh_gateway.gateway import Gateway, until
+from callmesh_gateway.gateway import Gateway
 from callmesh_gateway.offering import Offering
+from callmesh_gateway.waiting import until
 
 log = logging.getLogger("callmesh.gateway")
 

@@ -242,6 +242,7 @@ class Escalation(BaseModel):
     evidence: list[Hit]
     earlier: list[EarlierMessage] = []  # oldest first
     run_id: str | None = None  # of the triage that escalated it
+    candidates: list[Candidate] = []  # as in `Label`, for a person who corrects the category
 
 
 class Ruling(BaseModel):

@@ -22,10 +22,12 @@ from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.inspector import Inspector, Located, events_of
 from callmesh.kafka.reader import BEGINNING, Follower, Reader, read_all
 from callmesh.kafka.sender import Sender
+from callmesh.protocol.audit import ActionTag, with_tag
 from callmesh.protocol.events import Event
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.messages import (
     Addressed,
+    Answer,
     Cancel,
     Failure,
     Outcome,
@@ -229,15 +231,20 @@ class Client:
             view = await asyncio.to_thread(self._find_question, question)
         else:
             view = question._view
-        answer = outside.new_answer(view.row, value, by, comment)
+        reply = await self._send_answer(view, outside.new_answer(view.row, value, by, comment))
+        if failure := (await asyncio.shield(reply)).failure:
+            raise AnswerRefused(failure.message)
+
+    async def _send_answer(
+        self, view: QuestionView, answer: Answer, tag: ActionTag | None = None
+    ) -> asyncio.Future[Outcome]:
+        """Returns once Kafka has it, with the worker's reply to come."""
         reply = self._waiting[answer.capability, answer.call_id] = self._loop.create_future()
         address = ReplyAddress(topic=self._replies.topic, partition=self._replies.partition)
         topics = self._settings.topics
-        await self._send(
-            outside.control_record(topics, view.service, view.partition, answer, address)
-        )
-        if failure := (await asyncio.shield(reply)).failure:
-            raise AnswerRefused(failure.message)
+        record = outside.control_record(topics, view.service, view.partition, answer, address)
+        await self._send(with_tag(record, tag))
+        return reply
 
     def _find_question(self, question_id: str) -> QuestionView:
         with suppress(AnswerRefused):

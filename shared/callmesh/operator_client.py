@@ -4,16 +4,19 @@ This is the only module through which the gateway depends on the library's priva
 is not exported, and can change in any release.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Self
 
-from callmesh.client import Client, Handle
+from callmesh.client import Client
 from callmesh.core.state.directory import Directory
-from callmesh.kafka.inspector import Inspector, Located
-from callmesh.protocol.messages import Addressed
+from callmesh.kafka.inspector import Inspector
+from callmesh.protocol.audit import ActionTag
+from callmesh.protocol.messages import Answer, Outcome
 from callmesh.protocol.records import Record
 from callmesh.settings import Settings
+from callmesh.views.questions import QuestionView
 
 
 class OperatorClient:
@@ -33,15 +36,11 @@ class OperatorClient:
         """Returns once Kafka has the record."""
         await self.client._send(record)
 
-    def handle_at(self, place: Located) -> Handle[Any]:
-        """A handle that need not search Kafka for its run."""
-        handle = self.client.handle(place.call_id, place.capability)
-        handle._place = place
-        return handle
-
-    async def send_control(self, handle: Handle[Any], message: Addressed) -> None:
-        """Sends a message for which a handle has no method, to the partition that owns its run."""
-        await handle._steer(await handle._locate(), message)
+    async def send_answer(
+        self, view: QuestionView, answer: Answer, tag: ActionTag
+    ) -> asyncio.Future[Outcome]:
+        """Returns once Kafka has it, with the worker's reply to come."""
+        return await self.client._send_answer(view, answer, tag)
 
 
 def last_heard(directory: Directory) -> dict[str, float]:

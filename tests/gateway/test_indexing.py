@@ -21,7 +21,8 @@ from callmesh.settings import Settings
 from callmesh_gateway import backfill, feed, older_records
 from callmesh_gateway.access import Access
 from callmesh_gateway.app import create_app
-from callmesh_gateway.gateway import Gateway, until
+from callmesh_gateway.gateway import Gateway
+from callmesh_gateway.waiting import until
 from gateway.logs import question_row, run_row
 from on_kafka.rig import PATIENCE
 

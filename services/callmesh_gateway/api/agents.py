@@ -1,16 +1,17 @@
-"""Capabilities, and who has done what."""
+"""Capabilities, and pausing them."""
 
 import time
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from callmesh.protocol.audit import Audit
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Pause, Registration
-from callmesh_gateway.api.common import Id, Limit, Mesh, Text, Who
-from callmesh_gateway.gateway import Gateway, until
+from callmesh_gateway.api.common import Asking, Id, Mesh
+from callmesh_gateway.gateway import Gateway
+from callmesh_gateway.index.actions import Verdict
+from callmesh_gateway.waiting import until
 
 router = APIRouter(tags=["capabilities"])
 
@@ -25,21 +26,13 @@ class Agent(BaseModel):
     status: Literal["serving", "paused", "down"]
     breaker_open: bool = Field(description="In some worker that calls it")
     approval: str | None
+    keyed: bool
+    input_topic: str | None
 
 
 class AgentDetail(Agent):
     input_schema: dict[str, Any]
     output_schema: dict[str, Any]
-
-
-class Me(BaseModel):
-    name: str
-    role: Literal["read", "operator"]
-    namespace: str
-
-
-class AuditEntry(Audit):
-    position: int
 
 
 def agents_of(mesh: Gateway, entries: list[Registration]) -> list[AgentDetail]:
@@ -74,32 +67,24 @@ async def show_capability(mesh: Mesh, name: Id) -> AgentDetail:
 
 @router.post("/capabilities/{name}/{action}", status_code=204)
 async def pause_or_resume(
-    mesh: Mesh, user: Who, name: Id, action: Literal["pause", "resume"]
+    mesh: Mesh, asker: Asking, name: Id, action: Literal["pause", "resume"]
 ) -> None:
     """While it is paused, nothing new starts. Calls wait, or use their fallbacks."""
     entry, paused = Pause(capability=mesh.offer(name).capability, at=time.time()), action == "pause"
-    await mesh.record(user, action, capability=name)
-    value = entry.encode() if paused else None
-    await mesh.operator.send(Record(mesh.settings.topics.registry, 0, entry.key.encode(), value))
-    await until(lambda: (name in mesh.registry.directory.paused) == paused, _INDEXING_SECONDS)
 
+    def is_so() -> bool:
+        return (name in mesh.registry.directory.paused) == paused
 
-@router.get("/me", tags=["people"])
-async def who_am_i(mesh: Mesh, user: Who) -> Me:
-    return Me(name=user.name, role=user.role, namespace=mesh.settings.namespace)
-
-
-@router.get("/audit", tags=["people"])
-async def list_actions(
-    mesh: Mesh,
-    subject: Text = None,
-    before: Annotated[int, Query(ge=0, lt=2**63, description="A `position`")] = 2**62,
-    limit: Limit = 100,
-) -> list[AuditEntry]:
-    """Who has asked any gateway to do what, newest first."""
-    query = (
-        "SELECT position, body FROM audit WHERE position < ? AND subject IS coalesce(?, subject) "
-        "ORDER BY position DESC LIMIT ?"
-    )
-    rows = await mesh.read(lambda db: db.execute(query, (before, subject, limit)).fetchall())
-    return [AuditEntry(**dict(Audit.model_validate_json(body)), position=at) for at, body in rows]
+    async with mesh.actions.attempt(asker, action, name) as attempt, mesh.actions.turn(entry.key):
+        if attempt.is_repeat:
+            return
+        was_so = is_so() and mesh.feed.is_current
+        await mesh.actions.record(attempt)
+        value = entry.encode() if paused else None
+        await mesh.operator.send(
+            Record(mesh.settings.topics.registry, 0, entry.key.encode(), value)
+        )
+        # The registry is the mesh's word: every worker obeys it, including those that start later.
+        refusal = f"{name} was {'already' if paused else 'not'} paused" if was_so else None
+        await mesh.actions.settle(attempt.audit, Verdict(was_so, refusal))
+        await until(is_so, _INDEXING_SECONDS)

@@ -4,11 +4,13 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any, Self
 from urllib.parse import unquote
 
-from fastapi import Depends, HTTPException, Path, Query, Request
+from fastapi import Depends, Header, HTTPException, Path, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from callmesh.protocol.limits import MAX_ID_LENGTH
 from callmesh_gateway.access import User
+from callmesh_gateway.actions import Asker
 from callmesh_gateway.gateway import Gateway, Run
 
 
@@ -27,7 +29,26 @@ Who = Annotated[User, Depends(_user)]
 Id = Annotated[str, Path(max_length=4000), AfterValidator(unquote)]
 Text = Annotated[str | None, Query(max_length=1024)]
 Limit = Annotated[int, Query(ge=1, le=500)]
-Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the run to end")]
+Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for it to end")]
+
+
+async def _key(
+    idempotency_key: Annotated[str | None, Header(description="The same for each try")] = None,
+) -> str | None:
+    # A header is read as Latin-1, whatever it was sent as.
+    return idempotency_key and idempotency_key.encode("latin-1").decode(errors="backslashreplace")
+
+
+Key = Annotated[str | None, Depends(_key)]
+
+
+async def _asker(user: Who, key: Key) -> Asker:
+    if key and len(key) > MAX_ID_LENGTH:
+        raise HTTPException(422, f"an idempotency key has at most {MAX_ID_LENGTH} characters")
+    return Asker(user, key or None)
+
+
+Asking = Annotated[Asker, Depends(_asker)]
 
 
 async def _run(mesh: Mesh, run_id: Id, capability: Text = None) -> Run:

@@ -7,17 +7,23 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
+from callmesh.core.outside import new_answer
 from callmesh.core.serving.questions import why_closed
 from callmesh.errors import AnswerRefused
+from callmesh.protocol.messages import Outcome
 from callmesh.views.questions import QuestionView
-from callmesh_gateway.api.common import Body, Id, Limit, Mesh, Text, Who
-from callmesh_gateway.gateway import Gateway, until
+from callmesh_gateway.actions import Attempt
+from callmesh_gateway.api.common import Asking, Body, Id, Limit, Mesh, Text, Wait
+from callmesh_gateway.gateway import Gateway
+from callmesh_gateway.headlines import headline_of
 from callmesh_gateway.index.runs import question_of
+from callmesh_gateway.waiting import until
 
 router = APIRouter(tags=["inbox"])
 
 _WORKER_SECONDS = 10.0
 _INDEXING_SECONDS = 2.0
+_MAX_PENDING = 20
 
 
 class QuestionSummary(BaseModel):
@@ -33,6 +39,9 @@ class QuestionSummary(BaseModel):
     spent: dict[str, float]
     asked_at: float
     deadline: float | None
+    title: str | None = Field(description="Its context's subject, or start")
+    customer: str | None = Field(description="Its context's requester")
+    pending: list[str] = Field(description="Who has sent an answer that no worker has read")
 
 
 class QuestionDetail(QuestionSummary):
@@ -63,12 +72,11 @@ async def list_questions(
     def read(db: Connection) -> Inbox:
         ids = db.execute(
             "SELECT id FROM questions WHERE state = 'open' AND queue = coalesce(?, queue) "
-            "ORDER BY asked_at LIMIT ? OFFSET ?",
+            "ORDER BY asked_at, id LIMIT ? OFFSET ?",
             (queue, limit, offset),
         ).fetchall()
-        views = filter(None, (question_of(db, question_id) for (question_id,) in ids))
+        questions = summaries_of(mesh, db, [question_id for (question_id,) in ids])
         counts = db.execute("SELECT queue, count(*) FROM questions WHERE state = 'open' GROUP BY 1")
-        questions = [QuestionSummary(**view.as_json()) for view in views]
         return Inbox(questions=questions, queues=dict(map(tuple, counts)))
 
     return await mesh.read(read)
@@ -76,7 +84,7 @@ async def list_questions(
 
 @router.get("/inbox/{question_id}")
 async def show_question(mesh: Mesh, question_id: Id) -> QuestionDetail:
-    return QuestionDetail(**_existing(mesh, question_id).as_json())
+    return QuestionDetail(**_about(mesh, mesh.database.db, _existing(mesh, question_id)))
 
 
 @router.post(
@@ -84,23 +92,53 @@ async def show_question(mesh: Mesh, question_id: Id) -> QuestionDetail:
     status_code=204,
     responses={202: {"description": "No worker has read it yet. It waits for one."}},
 )
-async def answer_question(mesh: Mesh, user: Who, question_id: Id, body: NewAnswer) -> Response:
+async def answer_question(
+    mesh: Mesh, asker: Asking, question_id: Id, body: NewAnswer, wait: Wait = _WORKER_SECONDS
+) -> Response:
     """422 means that it does not fit, and the question stays open. 409 means that it has closed."""
     view = _existing(mesh, question_id)
-    if view.row.state != "open":
-        raise HTTPException(409, why_closed(question_id, view.row))
-    about = {"capability": view.row.asker.capability, "subject": question_id}
-    await mesh.record(user, "answer", **about, detail=body.comment)
-    try:
-        async with asyncio.timeout(_WORKER_SECONDS):
-            await mesh.client.answer(view.question, body.value, by=user.name, comment=body.comment)
-    except AnswerRefused as refusal:
-        is_invalid = str(refusal).startswith("the answer")
-        raise HTTPException(422 if is_invalid else 409, str(refusal)) from None
-    except TimeoutError:
+    about = view.row.asker.capability, question_id, body.comment
+    async with mesh.actions.attempt(asker, "answer", *about) as attempt:
+        reply = None if attempt.is_repeat else await _send(mesh, attempt, view, body)
+    if reply is None:
+        earlier = await mesh.actions.outcome(attempt.id, wait)
+        is_taken = earlier is not None and earlier.state in ("done", "refused")
+        refusal = earlier.reason if earlier and is_taken else None
+    else:  # unlike a receipt, this comes from a worker of any release
+        is_taken = bool((await asyncio.wait([reply], timeout=wait))[0])
+        failure = reply.result().failure if is_taken else None
+        refusal = failure.message if failure else None
+    if refusal:
+        raise HTTPException(422 if refusal.startswith("the answer") else 409, refusal)
+    if not is_taken:
         return Response(status_code=202)
     await until(lambda: _existing(mesh, question_id).row.state != "open", _INDEXING_SECONDS)
     return Response(status_code=204)
+
+
+async def _send(
+    mesh: Gateway, attempt: Attempt, view: QuestionView, body: NewAnswer
+) -> asyncio.Future[Outcome]:
+    if view.row.state != "open":
+        raise HTTPException(409, why_closed(view.row.id, view.row))
+    try:
+        answer = new_answer(view.row, body.value, attempt.audit.by, body.comment)
+    except AnswerRefused as refusal:
+        raise HTTPException(422, str(refusal)) from None
+    answer.call_id = attempt.id
+    await mesh.actions.record(attempt, receipts=1)
+    return await mesh.operator.send_answer(view, answer, attempt.tag)
+
+
+def summaries_of(mesh: Gateway, db: Connection, ids: list[str]) -> list[QuestionSummary]:
+    views = filter(None, (question_of(db, question_id) for question_id in ids))
+    return [QuestionSummary(**_about(mesh, db, view)) for view in views]
+
+
+def _about(mesh: Gateway, db: Connection, view: QuestionView) -> dict[str, Any]:
+    answers = mesh.outcomes.newest(db, _MAX_PENDING, subject=view.row.id, action="answer")
+    pending = [each.by for each in reversed(answers) if each.state == "pending"]
+    return view.as_json() | headline_of(view.row.context)._asdict() | {"pending": pending}
 
 
 def _existing(mesh: Gateway, question_id: str) -> QuestionView:

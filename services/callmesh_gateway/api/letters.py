@@ -8,11 +8,18 @@ from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, Field, model_validator
 from pydantic_core import from_json
 
-from callmesh.kafka.operations import send_atomically
+from callmesh.kafka.redriving import carry_out
+from callmesh.protocol.records import Record
 from callmesh.protocol.secrets import HIDDEN
-from callmesh.views.letters import Letter
-from callmesh_gateway.api.common import Body, Id, Limit, Mesh, Who
-from callmesh_gateway.gateway import until
+from callmesh.views import redrive
+from callmesh.views.letters import STATE_AFTER, Letter
+from callmesh.views.redrive import Plan
+from callmesh_gateway.actions import Attempt
+from callmesh_gateway.api.common import Asking, Body, Id, Limit, Mesh, Wait
+from callmesh_gateway.gateway import Gateway
+from callmesh_gateway.index.actions import letter_after
+from callmesh_gateway.outcomes import Action
+from callmesh_gateway.waiting import until
 
 router = APIRouter(tags=["dead letters"])
 
@@ -20,6 +27,7 @@ _OPEN = "id NOT IN (SELECT id FROM handled)"
 _MAX_GROUPS = 200
 _MAX_EFFECTS_SHOWN = 100
 _INDEXING_SECONDS = 2.0
+_WORKER_SECONDS = 2.0
 
 
 class Cause(BaseModel):
@@ -33,6 +41,7 @@ class Cause(BaseModel):
 class Group(Cause):
     count: int
     message: str = Field(description="One letter's whole error")
+    errors_differ: bool = Field(description="In their numbers, ids or quoted text")
     oldest: float
     newest: float
 
@@ -83,14 +92,18 @@ class Handling(BaseModel):
     count: int = Field(description="How many were handled, or would be")
     refused: int
     effects: list[Effect] = Field(description="The first hundred, refusals first")
+    action: Action | None = Field(
+        default=None, description="Whether the workers took them. Null if nothing was sent."
+    )
 
 
 @router.get("/dead-letters/groups")
 async def group_letters(mesh: Mesh) -> list[Group]:
     """Those that are not handled, by cause, the largest group first."""
     query = (
-        "SELECT capability, state, cause, count(*) AS count, message, min(at) AS oldest, "
-        f"max(at) AS newest FROM letters WHERE {_OPEN} GROUP BY 1, 2, 3 ORDER BY 4 DESC LIMIT ?"
+        "SELECT capability, state, cause, count(*) AS count, min(message) AS message, "
+        "min(message) != max(message) AS errors_differ, min(at) AS oldest, max(at) AS newest "
+        f"FROM letters WHERE {_OPEN} GROUP BY 1, 2, 3 ORDER BY 4 DESC LIMIT ?"
     )
     return await mesh.read(lambda db: [Group(**row) for row in db.execute(query, (_MAX_GROUPS,))])
 
@@ -115,22 +128,53 @@ async def list_letters(
 
 @router.get("/dead-letters/{letter_id}")
 async def show_letter(mesh: Mesh, letter_id: Id) -> dict[str, Any]:
-    """Where and why, and the original's key, value and headers, as `dlq show -o json` has them."""
-    query = "SELECT body, action FROM letters LEFT JOIN handled USING (id) WHERE id = ?"
-    if (row := mesh.database.db.execute(query, (letter_id,)).fetchone()) is None:
+    """Where and why, and the original's key, value and headers, as `dlq show -o json` has them.
+
+    `became` is the new letter, if this one was redriven and refused again.
+    """
+    db = mesh.database.db
+    query = "SELECT body, action, handled.at, reason FROM letters LEFT JOIN handled USING (id)"
+    if (row := db.execute(f"{query} WHERE id = ?", (letter_id,)).fetchone()) is None:
         raise HTTPException(404, f"there is no dead letter {letter_id}")
     letter: dict[str, Any] = from_json(row["body"])
-    handled = {"redrive": "redriven", "discard": "discarded"}
-    return letter | {"state": handled.get(row["action"], letter["state"])}
+    return letter | {
+        "state": STATE_AFTER.get(row["action"], letter["state"]),
+        "handled": row["action"] and {"at": row["at"], "reason": row["reason"]},
+        "became": letter_after(db, letter_id),
+    }
 
 
 @router.post("/dead-letters/{action}")
 async def handle_letters(
-    mesh: Mesh, user: Who, action: Literal["redrive", "discard"], choice: Choice
+    mesh: Mesh,
+    asker: Asking,
+    action: Literal["redrive", "discard"],
+    choice: Choice,
+    wait: Wait = _WORKER_SECONDS,
 ) -> Handling:
-    """Doing it twice is harmless. With `dry_run`, it only counts."""
-    # From Kafka and not the index, which may be a moment behind.
-    letters = await asyncio.to_thread(lambda: list(filter(choice.has, mesh.inspector.letters())))
+    """A letter is handled once, however many ask. With `dry_run`, it only counts."""
+    async with mesh.actions.attempt(asker, action, detail=choice.reason) as attempt:
+        # From Kafka and not the index, which may be a moment behind.
+        letters = await asyncio.to_thread(
+            lambda: list(filter(choice.has, mesh.inspector.letters()))
+        )
+        plans = await asyncio.to_thread(_plan, mesh, attempt, action, choice, letters)
+        if any(plan.records for plan in plans) and not (choice.dry_run or attempt.earlier):
+            attempt.audit.capability = letters[0].about.capability
+            plans = await _carry_out(mesh, attempt, plans)
+    was_sent = attempt.is_recorded or attempt.earlier is not None
+    shown = sorted(plans, key=lambda plan: not plan.refused)[:_MAX_EFFECTS_SHOWN]
+    return Handling(
+        count=0 if attempt.earlier else sum(bool(plan.records) for plan in plans),
+        refused=sum(plan.refused for plan in plans),
+        effects=[Effect(id=p.letter_id, effect=p.effect, refused=p.refused) for p in shown],
+        action=await mesh.actions.outcome(attempt.id, wait) if was_sent else None,
+    )
+
+
+def _plan(
+    mesh: Gateway, attempt: Attempt, action: redrive.Action, choice: Choice, letters: list[Letter]
+) -> list[Plan]:
     if missing := choice.ids - {letter.about.id for letter in letters}:
         raise HTTPException(404, f"there is no dead letter {min(missing)[:100]}")
     corrected = None if choice.corrected is None else choice.corrected.encode()
@@ -138,24 +182,23 @@ async def handle_letters(
         raise HTTPException(409, "only a rejected record can be corrected, and this is a call")
     if corrected is not None and letters[0].about.secret_fields and HIDDEN.encode() in corrected:
         raise HTTPException(409, f"{HIDDEN} stands for a hidden value: put that in its place")
-    reason = f"{user.name}: {choice.reason}" if choice.reason else user.name
-    plans = await asyncio.to_thread(mesh.inspector.plan, letters, action, corrected, reason)
-    todo = [plan for plan in plans if plan.records]
-    if todo and not choice.dry_run:
-        subject = todo[0].letter_id if len(todo) == 1 else f"{len(todo):,} dead letters"
-        capability = choice.group.capability if choice.group else letters[0].about.capability
-        await mesh.record(
-            user, action, capability=capability, subject=subject, detail=choice.reason
-        )
-        clients = mesh.inspector.cluster.clients
-        await asyncio.to_thread(send_atomically, clients, [plan.records for plan in todo])
-        await until(lambda: _is_handled(mesh.database.db, todo[-1].letter_id), _INDEXING_SECONDS)
-    shown = sorted(plans, key=lambda plan: not plan.refused)[:_MAX_EFFECTS_SHOWN]
-    return Handling(
-        count=len(todo),
-        refused=sum(plan.refused for plan in plans),
-        effects=[Effect(id=p.letter_id, effect=p.effect, refused=p.refused) for p in shown],
-    )
+    reason = ": ".join(filter(None, [attempt.audit.by, choice.reason]))
+    return mesh.inspector.plan(letters, action, corrected, reason, attempt.id)
+
+
+async def _carry_out(mesh: Gateway, attempt: Attempt, plans: list[Plan]) -> list[Plan]:
+    def announce(todo: list[Plan]) -> list[Record]:
+        audit = attempt.audit
+        audit.subject = todo[0].letter_id if len(todo) == 1 else f"{len(todo):,} dead letters"
+        audit.receipts = sum(plan.has_receipt for plan in todo)
+        return [mesh.actions.record_of(audit)]
+
+    async with mesh.actions.turn("dead letters"):  # or our own tries would fence each other
+        plans = await asyncio.to_thread(carry_out, mesh.inspector.cluster, plans, announce)
+    if done := [plan.letter_id for plan in plans if plan.records]:
+        attempt.is_recorded = True
+        await until(lambda: _is_handled(mesh.database.db, done[-1]), _INDEXING_SECONDS)
+    return plans
 
 
 def _is_handled(db: Connection, letter_id: str) -> bool:

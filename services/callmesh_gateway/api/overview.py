@@ -1,6 +1,8 @@
 """The figures and the map on the console's first page."""
 
+import asyncio
 import time
+from collections import Counter
 from sqlite3 import Connection
 from typing import Annotated
 
@@ -9,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from callmesh_gateway.api.agents import Agent, agents_of
 from callmesh_gateway.api.common import Indexing, Mesh
+from callmesh_gateway.index.timing import PeoplesTime
 from callmesh_gateway.index.writer import EDGE_SECONDS
 
 router = APIRouter(tags=["overview"])
@@ -26,10 +29,11 @@ class Bucket(BaseModel):
     failed: int = 0
     tokens: float = 0
     usd: float = 0
-    median_seconds: float | None = None
+    median_seconds: float | None = Field(default=None, description="Without the waits for people")
     p95_seconds: float | None = None
-    backlog: int | None = Field(default=None, description="About how many records are unread")
-    oldest_wait: float | None = Field(default=None, description="Of running, held and parked runs")
+    backlog: int | None = Field(default=None, description="Requests that no worker has read")
+    queued: int | None = Field(default=None, description="As in `/backlog`")
+    oldest_wait: float | None = Field(default=None, description="As in `/backlog`")
 
 
 class Counts(BaseModel):
@@ -39,6 +43,7 @@ class Counts(BaseModel):
     is_current: bool = Field(description="False while the index is behind Kafka")
     indexing: Indexing | None = Field(description="Null once older records are indexed too")
     workers: list[str] = Field(description="Those that are recovering, or isolating suspects")
+    down: list[str] = Field(description="Services that have not been heard from for 15 s")
 
 
 class Overview(BaseModel):
@@ -46,24 +51,29 @@ class Overview(BaseModel):
     buckets: list[Bucket]
     capabilities: list[Agent]
     calls: list[tuple[str, str]] = Field(description="Who has called whom in the last day")
-    backlog: dict[str, int] = Field(description="By service")
+    backlog: dict[str, int] = Field(description="Requests that no worker has read, by service")
 
 
 @router.get("/counts")
-async def show_counts(mesh: Mesh) -> Counts:
+async def show_counts(
+    mesh: Mesh,
+    children: Annotated[bool, Query(description="Also runs that other runs called")] = False,
+) -> Counts:
     """What is open now."""
     conditions = mesh.registry.directory.conditions(time.time())
+    down = mesh.registry.services_down if mesh.feed.is_current else []
 
     def read(db: Connection) -> Counts:
         indexing = Indexing.of(mesh)  # first, so that null means that the counts are complete
         runs = (
-            "SELECT status, count(*) FROM runs WHERE ended_at IS NULL AND parent IS NULL GROUP BY 1"
+            "SELECT status, count(*) FROM runs WHERE ended_at IS NULL AND (? OR parent IS NULL) "
+            "GROUP BY 1"
         )
         questions, letters = db.execute(
             "SELECT (SELECT count(*) FROM questions WHERE state = 'open'), "
             "(SELECT count(*) FROM letters WHERE id NOT IN (SELECT id FROM handled))"
         ).fetchone()
-        open_runs = {row[0]: row[1] for row in db.execute(runs)}
+        open_runs = {row[0]: row[1] for row in db.execute(runs, (children,))}
         return Counts(
             open_runs=open_runs,
             questions=questions,
@@ -71,6 +81,7 @@ async def show_counts(mesh: Mesh) -> Counts:
             is_current=mesh.feed.is_current,
             indexing=indexing,
             workers=[f"A worker of {c.service} is {note}" for c in conditions for note in c.notes],
+            down=down,
         )
 
     return await mesh.read(read)
@@ -82,12 +93,23 @@ async def show_overview(
 ) -> Overview:
     width = minutes * 60 / _BUCKETS
     first = (time.time() // width - _BUCKETS + 1) * width
-    buckets = await mesh.read(
-        lambda db: [_bucket(db, first + n * width, width) for n in range(_BUCKETS)]
-    )
-    for at, unread, oldest_wait in list(mesh.backlog.samples):
+
+    def read(db: Connection) -> list[Bucket]:
+        people = PeoplesTime(db, first)
+        return [_bucket(db, first + n * width, width, people) for n in range(_BUCKETS)]
+
+    buckets, sample = await asyncio.gather(mesh.read(read), mesh.sampler.fresh())
+    for at, unread, queued, oldest_wait in [
+        *mesh.sampler.history,
+        *([sample.point] if sample else []),
+    ]:
         if 0 <= (number := int((at - first) // width)) < _BUCKETS:
-            buckets[number].backlog, buckets[number].oldest_wait = unread, oldest_wait
+            bucket = buckets[number]
+            bucket.backlog, bucket.queued, bucket.oldest_wait = unread, queued, oldest_wait
+    of_service = Counter({each.service: 0 for each in mesh.registry.directory.serving()})
+    if sample:
+        of_service.update(request.service for request in sample.unread.requests)
+        of_service.update(sample.unread.beyond)
     # Old events bring old edges while they are being indexed.
     recent = "SELECT caller, callee FROM edges WHERE seen_at >= ?"
     edges = mesh.database.db.execute(recent, (time.time() - EDGE_SECONDS,))
@@ -96,11 +118,11 @@ async def show_overview(
         buckets=buckets,
         capabilities=[*agents_of(mesh, mesh.registry.directory.serving())],
         calls=[(caller, callee) for caller, callee in edges],
-        backlog=mesh.backlog.of_service,
+        backlog=of_service,
     )
 
 
-def _bucket(db: Connection, at: float, width: float) -> Bucket:
+def _bucket(db: Connection, at: float, width: float, people: PeoplesTime) -> Bucket:
     within, span = (
         "FROM runs WHERE ended_at >= ? AND ended_at < ? AND parent IS NULL",
         (at, at + width),
@@ -110,9 +132,9 @@ def _bucket(db: Connection, at: float, width: float) -> Bucket:
         f"total(tokens) AS tokens, total(usd) AS usd {within}",
         span,
     ).fetchone()
-    latest = f"SELECT ended_at - started_at {within} ORDER BY ended_at DESC LIMIT {_MAX_DURATIONS}"
+    latest = f"SELECT id, tried_at, ended_at {within} ORDER BY ended_at DESC LIMIT {_MAX_DURATIONS}"
     bucket = Bucket(at=at, **totals)
-    if seconds := sorted(each for (each,) in db.execute(latest, span)):
+    if seconds := sorted(people.without(*run) for run in db.execute(latest, span)):
         bucket.median_seconds = seconds[len(seconds) // 2]
         bucket.p95_seconds = seconds[len(seconds) * 95 // 100]
     return bucket

@@ -1,23 +1,23 @@
-"""Starts, finds, follows and steers runs."""
+"""Starts, finds and follows runs."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
-from sqlite3 import Connection
+from sqlite3 import Connection, Row
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from callmesh.protocol.json_numbers import from_text
-from callmesh.protocol.messages import Result, RetryRun
+from callmesh.protocol.messages import Result
 from callmesh.protocol.rows import RunRow
-from callmesh.protocol.values import check_value
 from callmesh.views.runs import RunStatus
 from callmesh_gateway.api.common import (
     Body,
     EventStream,
     Id,
     Indexing,
+    Key,
     Limit,
     Mesh,
     Reveal,
@@ -27,7 +27,9 @@ from callmesh_gateway.api.common import (
     Who,
 )
 from callmesh_gateway.conversation import input_for, text_of
-from callmesh_gateway.gateway import Gateway, Run
+from callmesh_gateway.gateway import Run
+from callmesh_gateway.headlines import labels_of
+from callmesh_gateway.index import texts
 from callmesh_gateway.index.events import Frame
 from callmesh_gateway.index.search import Cursor, RunFilter, newest_runs
 from callmesh_gateway.viewers import FellBehind
@@ -40,6 +42,12 @@ class RunSummary(BaseModel):
     capability: str
     status: RunStatus | Literal["pending"] = Field(description="`pending`: no worker has read it")
     detail: str = ""
+    cancelling: bool = Field(
+        default=False, description="It has been told to stop, and has not ended"
+    )
+    title: str | None = Field(default=None, description="Its input's subject, or start")
+    customer: str | None = Field(default=None, description="Its input's requester")
+    decision: str | None = Field(default=None, description="From its output")
     service: str | None = None
     key: str | None = None
     root: str
@@ -51,6 +59,7 @@ class RunSummary(BaseModel):
 
 class RunDetail(RunSummary):
     kind: Literal["agent", "workflow"] | None = None
+    revision: int = Field(default=0, description="How often it has been retried")
     input: Any = Field(default=None, description="Kept until the run completes")
     result: Result | None = None
     text: str | None = Field(default=None, description="What of the output is for whoever asked")
@@ -72,13 +81,10 @@ class NewMessage(Body):
     thread: Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Cancellation(Body):
-    reason: Annotated[str, Field(max_length=500)] | None = None
-
-
-class NewSignal(Body):
-    name: Annotated[str, Field(min_length=1, max_length=256)]
-    value: Any = None
+def summary_of(db: Connection, row: Row) -> RunSummary:
+    headline = texts.headline(db, row["id"], row["capability"])._asdict()
+    usage = {name: row[name] for name in ("tokens", "usd") if row[name]}
+    return RunSummary(**row, **headline, run_id=row["id"], usage=usage)
 
 
 def detail_of(run: Run, reveal: bool = False) -> RunDetail:
@@ -91,10 +97,12 @@ def detail_of(run: Run, reveal: bool = False) -> RunDetail:
     request, result = view.row.request, view.result if reveal else view.shown_result
     return RunDetail(
         **view.as_json(),
-        kind="workflow" if isinstance(view.row, RunRow) else "agent",
+        kind=run.kind,
+        revision=view.row.revision if isinstance(view.row, RunRow) else 0,
         usage=result.usage if result else {},
         input=request.input if reveal else request.shown_input,
         result=result,
+        decision=labels_of(result and result.output).get("decision"),
         text=text_of(result.output) if result and not result.error else None,
     )
 
@@ -108,12 +116,13 @@ async def start_run(
     request: Request,
     response: Response,
     reveal: Reveal,
+    key: Key,
     wait: Wait = 0,
-    idempotency_key: Annotated[str | None, Header(description="It becomes the run's id")] = None,
 ) -> RunDetail:
-    """Calls any capability. The status is 200 if the run has ended, and 202 if it goes on."""
-    # A header is read as Latin-1, whatever it was sent as.
-    key = idempotency_key and idempotency_key.encode("latin-1").decode(errors="backslashreplace")
+    """Calls any capability. The status is 200 if the run has ended, and 202 if it goes on.
+
+    An idempotency key becomes the run's id.
+    """
     # From the request's own JSON, since `body` has lost the digits that a float cannot hold.
     given = request.scope["json"].get("input")
     value = from_text(given, mesh.offer(name).input_schema, "the input")
@@ -124,10 +133,10 @@ async def start_run(
 
 
 @router.post("/capabilities/{name}/messages", status_code=202)
-async def send_message(mesh: Mesh, user: Who, name: Id, body: NewMessage) -> RunDetail:
+async def send_message(mesh: Mesh, user: Who, name: Id, body: NewMessage, key: Key) -> RunDetail:
     """Starts a run from a line of chat, which is fitted to the capability's input."""
     value = input_for(mesh.offer(name).input_schema, body.text, body.thread)
-    return detail_of(await mesh.start(user, name, value, None))
+    return detail_of(await mesh.start(user, name, value, key))
 
 
 @router.get("/runs")
@@ -135,6 +144,9 @@ async def list_runs(
     mesh: Mesh,
     search: Annotated[
         str | None, Query(max_length=1024, description="An id or key starts so")
+    ] = None,
+    words: Annotated[
+        str | None, Query(max_length=1024, description="As `search`, or in its input or decision")
     ] = None,
     status: Annotated[list[RunStatus] | None, Query()] = None,
     capability: Text = None,
@@ -147,17 +159,12 @@ async def list_runs(
         cursor = Cursor.parse(before) if before else None
     except ValueError:
         raise HTTPException(422, "before must be the `next` of the previous page") from None
-    wanted = RunFilter(search, set(status or ()), capability, children, cursor)
+    wanted = RunFilter(search, set(status or ()), capability, children, cursor, words)
 
     def read(db: Connection) -> RunPage:
         indexing = Indexing.of(mesh)  # first, so that null means that the page is complete
         rows = newest_runs(db, wanted, limit + 1)
-        runs = [
-            RunSummary(
-                **row, run_id=row["id"], usage={n: row[n] for n in ("tokens", "usd") if row[n]}
-            )
-            for row in rows[:limit]
-        ]
+        runs = [summary_of(db, row) for row in rows[:limit]]
         after = str(Cursor.of(rows[-2])) if len(rows) > limit else None
         return RunPage(runs=runs, next=after, indexing=indexing)
 
@@ -166,7 +173,9 @@ async def list_runs(
 
 @router.get("/runs/{run_id}")
 async def show_run(mesh: Mesh, run: TheRun, reveal: Reveal, wait: Wait = 0) -> RunDetail:
-    return detail_of(await mesh.ended(run, wait) if wait else run, reveal)
+    detail = detail_of(await mesh.ended(run, wait) if wait else run, reveal)
+    detail.title, detail.customer = texts.headline(mesh.database.db, run.id, run.capability)
+    return detail
 
 
 @router.get("/runs/{run_id}/events", response_class=EventStream)
@@ -186,52 +195,3 @@ async def _as_server_sent(batches: AsyncGenerator[list[Frame], None]) -> AsyncIt
             async for batch in batches:
                 yield "".join(f"id: {f.position}\ndata: {f.body}\n\n" for f in batch) or ":\n\n"
         yield "event: end\ndata: {}\n\n"
-
-
-@router.post("/runs/{run_id}/cancel", status_code=204)
-async def cancel_run(mesh: Mesh, user: Who, run: TheRun, body: Cancellation | None = None) -> None:
-    reason = body.reason if body else None
-    handle = await mesh.steer(user, "cancel", _open(run), reason)
-    await handle.cancel(f"cancelled by {user.name}" + (f": {reason}" if reason else ""))
-
-
-@router.post("/runs/{run_id}/pause", status_code=204)
-async def pause_run(mesh: Mesh, user: Who, run: TheRun) -> None:
-    await (await mesh.steer(user, "pause", _open_workflow(mesh, run))).pause()
-
-
-@router.post("/runs/{run_id}/resume", status_code=204)
-async def resume_run(mesh: Mesh, user: Who, run: TheRun) -> None:
-    await (await mesh.steer(user, "resume", _open_workflow(mesh, run))).resume()
-
-
-@router.post("/runs/{run_id}/signals", status_code=204)
-async def signal_run(mesh: Mesh, user: Who, run: TheRun, body: NewSignal) -> None:
-    check_value(body.value, "the signal")
-    handle = await mesh.steer(user, "signal", _open_workflow(mesh, run), body.name)
-    await handle.signal(body.name, body.value)
-
-
-@router.post("/runs/{run_id}/retry", status_code=204)
-async def retry_run(mesh: Mesh, user: Who, run: TheRun) -> None:
-    """Restarts a failed or cancelled run from its failure."""
-    row = run.view.row if run.view else None
-    if not (isinstance(row, RunRow) and row.outcome and row.outcome.failure) or row.request.parent:
-        raise HTTPException(409, "only a workflow's failed run, at the top of its tree, is retried")
-    handle = await mesh.steer(user, "retry", run)
-    message = RetryRun(capability=run.capability, call_id=run.id, revision=row.revision)
-    await mesh.operator.send_control(handle, message)
-
-
-def _open(run: Run) -> Run:
-    if run.has_ended:
-        raise HTTPException(409, f"run {run.id} has already ended")
-    return run
-
-
-def _open_workflow(mesh: Gateway, run: Run) -> Run:
-    if detail_of(run).kind == "agent" or (
-        not run.view and mesh.offer(run.capability).kind == "agent"
-    ):
-        raise HTTPException(409, f"{run.capability} is an agent, which can only be cancelled")
-    return _open(run)

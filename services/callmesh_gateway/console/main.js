@@ -1,102 +1,79 @@
-// The frame around the pages: signing in, the menu, and which page the address names.
+// The frame around the views: which one the address names, and what every page has.
 
-import { get, session } from "./api.js";
-import { fill, h, redraw } from "./dom.js";
-import { count } from "./format.js";
-import { activity } from "./pages/activity.js";
-import { inbox } from "./pages/inbox.js";
-import { letters } from "./pages/letters.js";
-import { overview } from "./pages/overview.js";
-import { run } from "./pages/run.js";
-import { runs } from "./pages/runs.js";
-import { tryIt } from "./pages/try.js";
-import { empty, field, keepFresh, select } from "./parts.js";
+import { session } from "./core/api.js";
+import { h } from "./core/dom.js";
+import { onKey } from "./core/keyboard.js";
+import { here } from "./core/links.js";
+import { once } from "./core/live.js";
+import { mount, redraw } from "./core/screen.js";
+import { empty } from "./parts/basics.js";
+import { ignoreSecondClick } from "./parts/buttons.js";
+import { confirmation, decide } from "./parts/confirm.js";
+import { whenRead } from "./parts/lists.js";
+import { tray } from "./parts/outcomes.js";
+import { activity } from "./views/activity.js";
+import { inbox } from "./views/inbox.js";
+import { letter } from "./views/letter.js";
+import { letters } from "./views/letters.js";
+import { menu, warnings } from "./views/menu.js";
+import { overview } from "./views/overview.js";
+import { run } from "./views/run.js";
+import { runs } from "./views/runs.js";
+import { signIn } from "./views/sign-in.js";
+import { tryIt } from "./views/try.js";
 
 const PAGES = new Map([
-  ["", { title: "Overview", draw: overview }],
-  ["runs", { title: "Runs", draw: (page) => (page.id ? run(page) : runs(page)) }],
-  ["try", { title: "Try it", draw: tryIt }],
-  ["inbox", { title: "Inbox", draw: inbox, counted: "questions" }],
-  ["letters", { title: "Dead letters", draw: letters, counted: "dead_letters" }],
-  ["activity", { title: "Activity", draw: activity }],
+  ["", { title: "Overview", view: overview }],
+  ["runs", { title: "Runs", view: (address) => (address.id ? run(address) : runs(address)) }],
+  ["try", { title: "Try it", view: tryIt }],
+  ["inbox", { title: "Inbox", view: inbox, counted: "questions" }],
+  [
+    "letters",
+    {
+      title: "Dead letters",
+      view: (address) => (address.id ? letter(address) : letters(address)),
+      counted: "dead_letters",
+    },
+  ],
+  ["activity", { title: "Activity", view: activity }],
 ]);
 
-const [nav, main] = ["nav", "main"].map((tag) => document.querySelector(tag));
-let leaving = new AbortController();
-let counts = {};
+function frame() {
+  if (session.needsToken) return h("main.alone", signIn());
+  const me = once("me");
+  session.me = me.data;
+  if (!me.data) return h("main.alone", whenRead(me));
+  const name = location.hash.slice(2).split(/[/?]/)[0];
+  document.title = `${PAGES.get(name)?.title ?? "Not found"} · callmesh`;
+  const content = h("div.stack.page", { key: name }, pageFor(name));
+  return [
+    menu(PAGES, name),
+    h("main", { tabindex: -1 }, warnings(), content),
+    tray(),
+    confirmation(),
+  ];
+}
 
-async function show() {
-  leaving.abort();
-  const { signal } = (leaving = new AbortController());
-  const [path, search] = location.hash.slice(2).split("?");
-  const [name, id] = path.split("/");
-  const page = PAGES.get(name);
-  document.title = `${page?.title ?? "Not found"} · callmesh`;
+/** A fault in a view must say so, and not leave the last drawing in place as if it were current. */
+function pageFor(name) {
   try {
-    session.me ??= await get("me");
-    drawMenu(name);
-    keepFresh(async () => drawMenu(name, await get("counts", {}, signal)), 3, signal);
-    const given = { id: id && decodeURIComponent(id), query: new URLSearchParams(search), signal };
-    const content = page ? await page.draw(given) : empty("There is no such page", "Choose one from the menu.");
-    if (!signal.aborted) fill(main, content);
+    return (
+      PAGES.get(name)?.view(here()) ?? empty("There is no such page", "Choose one from the menu.")
+    );
   } catch (error) {
-    if (!signal.aborted) fill(main, empty("This cannot be shown", error.message, " ", h("button", { onclick: show }, "Try again")));
+    reportError(error);
+    return empty("This cannot be shown", error.message);
   }
 }
 
-function drawMenu(current, latest = counts) {
-  counts = latest;
-  const { name, role, namespace } = session.me;
-  const indexed = counts.indexing && Math.floor(counts.indexing.done * 100);
-  const themes = [["", "System theme"], ["light", "Light"], ["dark", "Dark"]];
-  redraw(nav, [current, counts.questions, counts.dead_letters, counts.is_current, indexed, counts.workers, name], () => [
-    h("div.brand", h("img", { src: "static/icon.svg", alt: "", width: 30 }), h("div", "callmesh", h("span.soft.small.clip", namespace))),
-    [...PAGES].map(([key, { title, counted }]) =>
-      h("a", { href: `#/${key}`, "aria-current": key === current && "page" }, title, counts[counted] > 0 && h("span.badge.wait", count(counts[counted]))),
-    ),
-    h(
-      "footer",
-      counts.is_current === false && h("p.problem.small", { role: "status" }, "Catching up with Kafka. What you see may be out of date."),
-      counts.indexing && h("p.notice.small", { role: "status" }, `Still indexing older records: ${indexed}% done. Older runs may be missing from lists and counts.`),
-      counts.workers?.map((text) => h("p.notice.small", { role: "status" }, text)),
-      select("Theme", themes, localStorage.getItem("theme") ?? "", setTheme),
-      sessionStorage.getItem("token") && h("button", { onclick: signOut }, `Sign out ${name}${role === "read" ? " (read-only)" : ""}`),
-    ),
-  ]);
+function onNavigation() {
+  decide(false);
+  document.querySelector("main").focus({ preventScroll: true });
+  scrollTo(0, 0);
+  redraw();
 }
 
-function setTheme(theme) {
-  localStorage.setItem("theme", theme);
-  document.documentElement.dataset.theme = theme;
-}
-
-function signOut() {
-  sessionStorage.removeItem("token");
-  location.reload();
-}
-
-function askForToken() {
-  leaving.abort();
-  const token = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" });
-  const problem = h("p.problem", sessionStorage.getItem("token") && "That token was not accepted.");
-  function onsubmit(event) {
-    event.preventDefault();
-    sessionStorage.setItem("token", token.value.trim());
-    session.me = null;
-    show();
-  }
-  const help = "Whoever runs this gateway has given it a list of tokens.";
-  fill(main, h("h1", "Sign in"), h("form.card", { onsubmit }, field("Token", token, help), problem, h("div", h("button.primary", "Sign in"))));
-  token.focus();
-}
-
-session.onRefused = askForToken;
-setTheme(localStorage.getItem("theme") ?? "");
-addEventListener("hashchange", () => show().then(() => main.contains(document.activeElement) || main.focus({ preventScroll: true })));
-addEventListener("keydown", (event) => {
-  const search = document.querySelector("input[type=search]");
-  if (event.key !== "/" || event.target.matches("input, textarea, select")) return;
-  event.preventDefault();
-  search ? search.focus() : (location.hash = "#/runs");
-});
-show();
+addEventListener("click", ignoreSecondClick, { capture: true });
+addEventListener("keydown", onKey);
+addEventListener("hashchange", onNavigation);
+mount(document.getElementById("console"), frame);

@@ -13,7 +13,7 @@ from callmesh.protocol.rows import UnreadableRow
 log = logging.getLogger("callmesh.gateway")
 
 # An index of any other version is thrown away and rebuilt, so the tables can change freely.
-_VERSION = 2
+_VERSION = 3
 _APPLICATION = 0x636D6978
 
 _TABLES = """
@@ -27,6 +27,40 @@ CREATE TABLE events (
 );
 CREATE UNIQUE INDEX events_of_tree ON events (root, position);
 CREATE INDEX events_by_age ON events (part, position);
+CREATE INDEX events_of_pauses ON events (root, position)
+    WHERE kind IN ('paused', 'resumed') AND parent IS NULL;
+CREATE TABLE whole_values (
+    root TEXT, call_id TEXT, kind TEXT, capability TEXT, at REAL, part INTEGER, position INTEGER,
+    PRIMARY KEY (part, position)
+) WITHOUT ROWID;
+CREATE INDEX whole_values_of_call ON whole_values (root, call_id);
+CREATE TABLE links (
+    starter_id TEXT, starter_capability TEXT, run_id TEXT, run_capability TEXT, part INTEGER,
+    position INTEGER, PRIMARY KEY (part, position)
+) WITHOUT ROWID;
+CREATE UNIQUE INDEX links_from ON links (starter_id, starter_capability, run_id, run_capability);
+CREATE INDEX links_to ON links (run_id);
+CREATE TABLE texts (
+    number INTEGER PRIMARY KEY, id TEXT, capability TEXT, title TEXT, customer TEXT, input TEXT,
+    labels TEXT, part INTEGER, position INTEGER, UNIQUE (id, capability)
+);
+CREATE INDEX texts_by_age ON texts (part, position);
+CREATE VIRTUAL TABLE words USING fts5 (
+    input, labels, content = texts, content_rowid = number,
+    tokenize = 'unicode61 remove_diacritics 2'
+);
+CREATE TRIGGER text_added AFTER INSERT ON texts BEGIN
+    INSERT INTO words (rowid, input, labels) VALUES (new.number, new.input, new.labels);
+END;
+CREATE TRIGGER text_deleted AFTER DELETE ON texts BEGIN
+    INSERT INTO words (words, rowid, input, labels)
+    VALUES ('delete', old.number, old.input, old.labels);
+END;
+CREATE TRIGGER text_changed AFTER UPDATE OF input, labels ON texts BEGIN
+    INSERT INTO words (words, rowid, input, labels)
+    VALUES ('delete', old.number, old.input, old.labels);
+    INSERT INTO words (rowid, input, labels) VALUES (new.number, new.input, new.labels);
+END;
 CREATE TABLE unmarked_trees (root TEXT PRIMARY KEY, part INTEGER) WITHOUT ROWID;
 CREATE INDEX unmarked_trees_of_part ON unmarked_trees (part);
 CREATE TABLE executions (
@@ -45,26 +79,43 @@ CREATE TABLE tombstones (
 CREATE TABLE runs (
     id TEXT, capability TEXT, service TEXT, part INTEGER, root TEXT, parent TEXT, key TEXT,
     status TEXT, detail TEXT, started_at REAL, ended_at REAL, tokens REAL, usd REAL,
-    PRIMARY KEY (id, capability)
+    tried_at REAL, cancelling INTEGER, decision TEXT, held_for TEXT, held_since REAL,
+    hold_kind TEXT, PRIMARY KEY (id, capability)
 );
 CREATE INDEX runs_by_start ON runs (started_at);
 CREATE INDEX runs_by_status ON runs (status, started_at);
-CREATE INDEX runs_by_end ON runs (ended_at, parent, status, started_at, tokens, usd);
+CREATE INDEX runs_by_end ON runs (ended_at, parent, status, tried_at, tokens, usd, id);
+CREATE INDEX runs_held_up ON runs (held_for, hold_kind, held_since) WHERE held_for IS NOT NULL;
 CREATE INDEX runs_by_key ON runs (key);
 CREATE TABLE questions (
-    id TEXT PRIMARY KEY, service TEXT, queue TEXT, state TEXT, asked_at REAL
+    id TEXT PRIMARY KEY, service TEXT, queue TEXT, state TEXT, asked_at REAL, closed_at REAL,
+    root_id TEXT
 );
+CREATE INDEX questions_of_tree ON questions (root_id);
 CREATE INDEX questions_by_state ON questions (state, asked_at);
 CREATE TABLE edges (caller TEXT, callee TEXT, seen_at REAL, PRIMARY KEY (caller, callee));
 CREATE TABLE letters (
     id TEXT PRIMARY KEY, position INTEGER, at REAL, capability TEXT, state TEXT, cause TEXT,
     message TEXT, body TEXT
 );
-CREATE TABLE handled (id TEXT PRIMARY KEY, position INTEGER, action TEXT);
+CREATE TABLE handled (id TEXT PRIMARY KEY, position INTEGER, action TEXT, at REAL, reason TEXT);
 CREATE TABLE audit (
-    position INTEGER PRIMARY KEY, action TEXT, capability TEXT, subject TEXT, at REAL, body TEXT
+    position INTEGER PRIMARY KEY, action TEXT, capability TEXT, subject TEXT, at REAL, id TEXT,
+    key TEXT, is_open INTEGER, body TEXT
 );
 CREATE INDEX audit_of_subject ON audit (subject);
+CREATE INDEX audit_by_id ON audit (id);
+CREATE INDEX audit_by_key ON audit (key);
+CREATE INDEX audit_by_state ON audit (is_open);
+CREATE INDEX audit_by_action ON audit (action);
+CREATE TABLE outcomes (id TEXT, position INTEGER PRIMARY KEY, refused INTEGER, reason TEXT);
+CREATE UNIQUE INDEX outcomes_by_id ON outcomes (id);
+CREATE TABLE receipts (
+    action TEXT, message TEXT, refusal TEXT, letter TEXT, part INTEGER, position INTEGER,
+    PRIMARY KEY (action, message)
+);
+CREATE INDEX receipts_of_message ON receipts (message);
+CREATE INDEX receipts_by_age ON receipts (part, position);
 """
 
 
@@ -113,7 +164,8 @@ class Database:
             if tables and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
                 raise SetupError(f"{self._path} is some other database: name another for the index")
             if db.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
-                drops = "".join(f'DROP TABLE "{name}";' for name in tables)
+                # A full-text table takes its own helper tables with it.
+                drops = "".join(f'DROP TABLE IF EXISTS "{name}";' for name in tables)
                 marks = f"PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {_VERSION};"
                 db.executescript(
                     f"PRAGMA journal_mode = WAL; BEGIN; {drops} {_TABLES} {marks} COMMIT;"

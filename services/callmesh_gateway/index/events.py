@@ -52,18 +52,18 @@ _FACTS = ", ".join(_Facts._fields)
 _ABOUT = ", ".join(Frame._fields[:-1])
 
 
-def add_event(db: Connection, record: Record) -> Frame:
+def add_event(db: Connection, event: Event, record: Record) -> Frame:
     """For an event that follows all that are indexed."""
-    facts, body = _read(record)
+    facts, body = _read(event, record)
     marks = _marks(db, facts)
     _insert(db, facts, marks, body)
     _add_edge(db, facts)
     return Frame(*facts[:7], _with_marks(body, marks))
 
 
-def add_older_event(db: Connection, record: Record) -> str | None:
+def add_older_event(db: Connection, event: Event, record: Record) -> str | None:
     """Returns the root if this event begins a tree, which is then worth marking."""
-    facts, body = _read(record)
+    facts, body = _read(event, record)
     _insert(db, facts, "", body)
     db.execute("INSERT OR IGNORE INTO unmarked_trees VALUES (?, ?)", (facts.root, facts.part))
     return facts.root if facts.kind == "called" and facts.parent is None else None
@@ -89,8 +89,7 @@ def mark_tree(db: Connection, root: str) -> int:
     return count
 
 
-def _read(record: Record) -> tuple[_Facts, str]:
-    event = Event.model_validate_json(record.value or b"")
+def _read(event: Event, record: Record) -> tuple[_Facts, str]:
     shown = event.model_dump(mode="json", exclude_none=True, exclude={"v", "type"})
     facts = _Facts(
         *(event.root, record.offset, event.call_id, event.parent, event.capability, event.kind),

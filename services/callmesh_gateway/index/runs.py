@@ -13,6 +13,8 @@ from urllib.parse import unquote
 from callmesh.protocol.rows import JobRow, QuestionRow, RunRow, decode_row, row_key
 from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.runs import RunView, all_work
+from callmesh_gateway.headlines import labels_of
+from callmesh_gateway.index import texts
 from callmesh_gateway.index.database import skipping_the_unreadable
 
 
@@ -93,8 +95,10 @@ def _question(db: Connection, service: str, key: str) -> QuestionView | None:
 def _summarise_question(db: Connection, service: str, key: str) -> None:
     if view := _question(db, service, key):
         row = view.row
-        summary = row.id, service, row.queue, row.state, row.asked_at
-        db.execute("REPLACE INTO questions VALUES (?, ?, ?, ?, ?)", summary)
+        summary = row.id, service, row.queue, row.state, row.asked_at, row.closed_at
+        db.execute(
+            "REPLACE INTO questions VALUES (?, ?, ?, ?, ?, ?, ?)", (*summary, row.asker.root_id)
+        )
     else:
         question_id = unquote(key.partition("/")[2])
         db.execute("DELETE FROM questions WHERE id = ? AND service = ?", (question_id, service))
@@ -104,14 +108,18 @@ def _summarise_run(db: Connection, run: tuple[str, str]) -> None:
     view = view_of(db, *run)
     if view is None:
         db.execute("DELETE FROM runs WHERE id = ? AND capability = ?", run)
+        texts.forget_run(db, run)
         return
     row, request = view.row, view.row.request
     usage = row.outcome.usage if row.outcome else {}
-    db.execute(
-        "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (
-            *(*run, view.service, view.partition, request.root_id, request.parent, request.key),
-            *(view.status, view.detail[:500], row.accepted_at, row.ended_at),
-            *(usage.get("tokens", 0), usage.get("usd", 0)),
-        ),
+    tried_at = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at
+    result = view.shown_result
+    summary = (
+        *(*run, view.service, view.partition, request.root_id, request.parent, request.key),
+        *(view.status, view.detail[:500], row.accepted_at, row.ended_at),
+        *(usage.get("tokens", 0), usage.get("usd", 0), tried_at, view.is_cancelling),
+        labels_of(result and result.output).get("decision"),
+        *(view.hold_up or (None, None, None)),
     )
+    db.execute(f"REPLACE INTO runs VALUES ({', '.join('?' * len(summary))})", summary)
+    texts.add_run(db, view)

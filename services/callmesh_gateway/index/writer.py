@@ -6,12 +6,12 @@ from sqlite3 import Connection
 from pydantic_core import to_json
 
 from callmesh.kafka.cluster import TopicInfo
-from callmesh.protocol.audit import Audit
+from callmesh.protocol.events import Event
 from callmesh.protocol.letters import Handled
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Place, Record
 from callmesh.views.letters import open_letters
-from callmesh_gateway.index import events, gaps, rows
+from callmesh_gateway.index import actions, asides, events, gaps, rows, texts
 from callmesh_gateway.index.database import skipping_the_unreadable
 from callmesh_gateway.index.events import Frame
 
@@ -30,7 +30,11 @@ class Writer:
     def __init__(self, db: Connection, topics: Topics) -> None:
         self.db = db
         self.topics = topics
-        self._logs = {topics.dlq: "letters", topics.handled: "handled", topics.audit: "audit"}
+        self._logs = {
+            topics.dlq: ["letters"],
+            topics.handled: ["handled"],
+            topics.audit: ["audit", "outcomes"],
+        }
 
     def positions(self) -> dict[Place, int]:
         found = self.db.execute("SELECT topic, part, next FROM positions")
@@ -70,7 +74,8 @@ class Writer:
                 reached[record.place] = record.offset + 1
                 with skipping_the_unreadable((*record.place, record.offset)):
                     if record.topic == self.topics.events:
-                        frames.append(events.add_event(db, record))
+                        if event := self._for_viewers(record):
+                            frames.append(events.add_event(db, event, record))
                     elif record.topic in self._logs:
                         self._add_to_log(record)
                     else:
@@ -91,7 +96,8 @@ class Writer:
             for record in records:
                 with skipping_the_unreadable((*place, record.offset)):
                     if place.topic == self.topics.events:
-                        roots.add(events.add_older_event(db, record))
+                        if event := self._for_viewers(record):
+                            roots.add(events.add_older_event(db, event, record))
                     elif place.topic in self._logs:
                         self._add_to_log(record)
                     else:
@@ -126,12 +132,13 @@ class Writer:
         with self.db as db:
             for (topic, part), first in beginnings.items():
                 if topic == self.topics.events:
-                    for table in "events", "executions":
+                    texts.prune(db, part, first)
+                    for table in "events", "executions", *asides.TABLES:
                         db.execute(
                             f"DELETE FROM {table} WHERE part = ? AND position < ?", (part, first)
                         )
-                elif topic in self._logs:
-                    db.execute(f"DELETE FROM {self._logs[topic]} WHERE position < ?", (first,))
+                for table in self._logs.get(topic, ()):
+                    db.execute(f"DELETE FROM {table} WHERE position < ?", (first,))
             db.execute("DELETE FROM edges WHERE seen_at < ?", (now - EDGE_SECONDS,))
             db.execute("UPDATE positions SET synced_at = ?", (now,))
 
@@ -139,31 +146,33 @@ class Writer:
         """Drops what came from the topics, so that they are read afresh."""
         with self.db as db:
             db.executemany("DELETE FROM positions WHERE topic = ?", [(name,) for name in topics])
-            tables = [self._logs[topic] for topic in topics if topic in self._logs]
+            tables = [table for topic in topics for table in self._logs.get(topic, ())]
             if self.topics.events in topics:
-                tables += "events", "executions", "unmarked_trees"
+                tables += "events", "executions", "unmarked_trees", *asides.TABLES
+                for (part,) in db.execute("SELECT DISTINCT part FROM texts").fetchall():
+                    texts.prune(db, part, 2**62)
             changelogs = list(filter(None, (rows.changelog_of(self.topics, t) for t in topics)))
             if any(rows.changelog_of(self.topics, place.topic) for place in self.positions()):
                 for changelog in changelogs:
                     rows.forget(db, changelog)
             elif changelogs:  # emptying a table is far quicker than deleting its rows one by one
                 tables += "rows", "tombstones", "runs", "questions"
+                db.execute("DELETE FROM texts WHERE part IS NULL")
             for table in tables:
                 db.execute(f"DELETE FROM {table}")
 
+    def _for_viewers(self, record: Record) -> Event | None:
+        event = Event.model_validate_json(record.value or b"")
+        return None if asides.add(self.db, event, record) else event
+
     def _add_to_log(self, record: Record) -> None:
-        db, value = self.db, record.value or b""
+        db = self.db
         if record.topic == self.topics.audit:
-            audit = Audit.model_validate_json(value)
-            about = audit.action, audit.capability, audit.subject, audit.at
-            body = audit.model_dump_json(exclude={"v", "type"})
-            db.execute(
-                "REPLACE INTO audit VALUES (?, ?, ?, ?, ?, ?)", (record.offset, *about, body)
-            )
+            actions.add_audit(db, record)
         elif record.topic == self.topics.handled:
-            note = Handled.model_validate_json(value)
-            handled = note.letter_id, record.offset, note.action
-            db.execute("INSERT OR IGNORE INTO handled VALUES (?, ?, ?)", handled)
+            note = Handled.model_validate_json(record.value or b"")
+            handled = note.letter_id, record.offset, note.action, note.at, note.reason
+            db.execute("INSERT OR IGNORE INTO handled VALUES (?, ?, ?, ?, ?)", handled)
         else:
             (letter,) = open_letters(self.topics, [record])
             db.execute(

@@ -9,12 +9,13 @@ from callmesh_triage.common.masking import OMISSION, mask
 MAX_FIELD_CHARACTERS_FOR_MODELS = 10_000
 MAX_FIELD_CHARACTERS_FOR_HELPDESK = 65_536  # leaves room in the message for the resolution
 _MAX_READ_CHARACTERS = 200_000
-_MAX_CHARACTERS_FOR_EVENTS = 20_000
 
 
 def for_events(text: str) -> str:
-    """An event shows only the start."""
-    return mask(_as_text(text.strip()[:_MAX_CHARACTERS_FOR_EVENTS]))
+    """As much as the helpdesk gets, and a mark if there was more."""
+    plain = _as_text(text.strip()[:_MAX_READ_CHARACTERS])
+    is_cut = len(plain) > MAX_FIELD_CHARACTERS_FOR_HELPDESK or len(text) > _MAX_READ_CHARACTERS
+    return _masked_start(plain) + (f"\n\n{OMISSION}" if is_cut else "")
 
 
 def for_helpdesk(ticket: Ticket) -> Ticket:

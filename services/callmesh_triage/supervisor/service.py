@@ -79,6 +79,7 @@ async def triage_ticket(ctx: WorkflowContext, ticket: Ticket) -> Resolution:
             evidence=case.hits,
             earlier=earlier.escalated,
             run_id=ctx.run_id,
+            candidates=case.label.candidates if case.label else [],
         )
         review_id = ctx.start(the.review, escalation, detach=True)
     earlier.note(whole, resolution, review_id)

@@ -11,6 +11,7 @@ import click
 
 from callmesh.cli import (
     agents,
+    backlog,
     call,
     dlq,
     doctor,
@@ -55,6 +56,7 @@ class _Commands(click.Group):
     commands=[
         *(processes.broker, processes.worker, processes.dev, call.call, replay_check.replay_check),
         *(runs.runs, dlq.dlq, inbox.inbox, agents.agents, topics.topics, doctor.doctor, new.new),
+        backlog.backlog,
     ],
 )
 @click.version_option(package_name="callmesh")

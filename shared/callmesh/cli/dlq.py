@@ -191,8 +191,8 @@ def _act(
     output: str,
     **filters: Any,
 ) -> None:
-    from callmesh.kafka.operations import send_atomically
     from callmesh.kafka.provision import ensure, plans_of
+    from callmesh.kafka.redriving import carry_out
 
     if empty := [name for name, value in filters.items() if value == ""]:
         raise click.UsageError(f"the {empty[0]} filter is empty, and would match every letter")
@@ -210,7 +210,7 @@ def _act(
         if not (yes or ids):
             _confirm(f"{action.capitalize()} {counted(len(todo), 'dead letter')}?")
         ensure(mesh.cluster, plans_of(mesh.cluster.settings, mesh.topics.handled))
-        send_atomically(mesh.cluster.clients, todo)
+        plans = carry_out(mesh.cluster, plans)
     _report(action, plans, dry_run, output)
 
 

@@ -24,12 +24,12 @@ from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.destinations import partitions_of
 from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
-from callmesh.protocol.events import Event
-from callmesh.protocol.messages import Request, RunState, decode_message
+from callmesh.protocol.events import ASIDES, Event
+from callmesh.protocol.messages import RunState
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import JobRow, RunRow, decode_row, row_key
-from callmesh.protocol.values import BadValue
+from callmesh.views.backlog import request_in
 from callmesh.views.letters import Letter, open_letters
 from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.redrive import Action, Plan, Planner
@@ -241,7 +241,12 @@ class Inspector:
         return open_letters(self.topics, read_all(self.cluster, starts))
 
     def plan(
-        self, letters: list[Letter], action: Action, corrected: bytes | None, reason: str | None
+        self,
+        letters: list[Letter],
+        action: Action,
+        corrected: bytes | None,
+        reason: str | None,
+        action_id: str | None = None,
     ) -> list[Plan]:
         """What redriving or discarding each letter would write, as things stand now."""
         directory = self._registry()
@@ -259,7 +264,7 @@ class Inspector:
             {topic: count for topic, count in counts.items() if isinstance(count, int) and count},
             time.time(),
         )
-        return [planner.plan(letter, action, corrected, reason) for letter in letters]
+        return [planner.plan(letter, action, corrected, reason, action_id) for letter in letters]
 
     def _queued(self, call_id: str) -> Iterator[Located]:
         starts: dict[Place, int] = {}
@@ -271,7 +276,7 @@ class Inspector:
             starts |= places | self.cluster.committed(group, list(places))
             owners[topic] = service
         for record in read_all(self.cluster, starts):
-            if record.key == call_id.encode() and (request := _request_in(record)):
+            if record.key == call_id.encode() and (request := request_in(record)):
                 yield Located(
                     owners[record.topic], record.partition or 0, request.capability, call_id
                 )
@@ -305,12 +310,4 @@ def events_of(root: str, records: list[Record]) -> list[Event]:
                 events.append(Event.model_validate_json(record.value or b""))
             except ValueError:
                 continue  # a later release's, or not ours
-    return events
-
-
-def _request_in(record: Record) -> Request | None:
-    try:
-        message = decode_message(record.value)
-    except BadValue:
-        return None
-    return message if isinstance(message, Request) else None
+    return [event for event in events if event.kind not in ASIDES]

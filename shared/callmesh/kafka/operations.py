@@ -14,6 +14,11 @@ from callmesh.protocol.records import Place, Record
 _STEP_SECONDS = 30.0
 _MAX_GROUPS = 10_000
 _MAX_TRANSACTION_BYTES = 4_000_000
+_FENCED = KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH
+
+
+class Fenced(BrokerUnreachable):
+    """Another writer has taken the transactional id."""
 
 
 class Group(NamedTuple):
@@ -30,7 +35,7 @@ def write_in_groups(
 ) -> int:
     """Each group is written whole or not at all, so an interrupted command can be repeated.
 
-    Returns how many there were.
+    `groups` is read only once the transactional id has been taken. Returns how many there were.
     """
     producer, count = None, 0
     try:
@@ -52,6 +57,8 @@ def write_in_groups(
             if producer is not None:
                 producer.abort_transaction(2)
         cause: KafkaError = error.args[0]
+        if cause.code() in _FENCED:
+            raise Fenced(f"another writer took our turn: {cause.str()}") from None
         kind = BrokerUnreachable if cause.retriable() else SetupError
         raise refusal_of(cause) or kind(f"Kafka did not take the records: {cause.str()}") from None
     return count

@@ -113,9 +113,7 @@ class TopicIds:
                     offsets[place] = ends[place]
                 continue
             offset, label = commits[place]
-            # An offset that a tool or an earlier release committed has no label, and is trusted.
-            is_foreign = label.startswith(_LABEL) and label != self.label(place.topic)
-            if not is_foreign and offset <= ends[place]:
+            if not is_of_another_topic(label, self._ids[place.topic]) and offset <= ends[place]:
                 offsets[place] = offset
                 _warn_of_gap(place, offset, beginnings[place])
         return offsets
@@ -146,6 +144,11 @@ class TopicIds:
 
 def label_for(topic_id: str) -> str:
     return _LABEL + topic_id
+
+
+def is_of_another_topic(label: str, topic_id: str) -> bool:
+    """An offset that a tool or an earlier release committed has no label, and is trusted."""
+    return label.startswith(_LABEL) and label != label_for(topic_id)
 
 
 def _unlisted(places: Sequence[Place], found: Mapping[str, TopicInfo]) -> Place | None:

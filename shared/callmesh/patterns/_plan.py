@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -73,6 +74,7 @@ class _Plan:
         self._doomed: set[str] = set()
         self._changed = asyncio.Event()
         self._told: dict[str, Any] = {}
+        self._drawn_as: dict[str, str] = {}
         self._notice_due: float | None = None
 
     async def take_on(self, tasks: Sequence[Task]) -> None:
@@ -106,6 +108,7 @@ class _Plan:
     async def abandon(self) -> None:
         self._begin_rollback(self.works.keys() - self._doomed, "the plan was stopped")
         await asyncio.gather(*self._rollbacks)
+        self._draw()
 
     # Going forward.
 
@@ -187,8 +190,10 @@ class _Plan:
         if unsettled := [*earlier, *(self._running[name] for name in begun)]:
             await asyncio.wait(unsettled)
         undos = {name: _undo_of(work) for name, work in begun.items()}
-        failed = await undo_all(self._ctx, undos)
+        self._draw_as("undoing", *(name for name in undos if undos[name].capability))
+        failed = await undo_all(self._ctx, undos, partial(self._draw_as, "undone"))
         for name, work in begun.items():
+            self._drawn_as.pop(name, None)
             if name in failed:
                 work.mark("failed", f"it could not be undone: {failed[name]}")
             elif work.report.status == "running":  # stopped before its first step
@@ -198,15 +203,28 @@ class _Plan:
 
     # Telling.
 
-    def _show(self) -> None:
+    def _draw_as(self, status: str, *names: str) -> None:
+        """A report changes only when its whole rollback ends, which a held undo can put off."""
+        self._drawn_as |= dict.fromkeys(names, status)
+        self._draw()
+
+    def _draw(self) -> None:
         graph = [
-            {"id": name, "after": w.task.after, "by": name_of(w.task.by), "status": w.report.status}
-            for name, w in self.works.items()
+            {
+                "id": name,
+                "after": work.task.after,
+                "by": work.report.by or name_of(work.task.by),
+                "status": self._drawn_as.get(name, work.report.status),
+            }
+            for name, work in self.works.items()
         ]
         if graph != self._told.get("graph"):
             self._told["graph"] = graph
             ended = len(self._with(*_ENDED))
             self._ctx.progress(f"{ended} of {len(graph)} tasks have ended", data={"plan": graph})
+
+    def _show(self) -> None:
+        self._draw()
         deferred = self._with("deferred")
         standing = [[*deferred], [*self._with(*_ENDED)], [*self._with("undone")]]
         now = asyncio.get_running_loop().time()

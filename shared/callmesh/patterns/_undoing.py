@@ -1,7 +1,7 @@
 """Undoes work in reverse dependency order, for sagas and plans."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,11 @@ class Undo:
     after: Collection[str]
 
 
-async def undo_all(ctx: WorkflowContext, undos: Mapping[str, Undo]) -> dict[str, CallFailed]:
+async def undo_all(
+    ctx: WorkflowContext,
+    undos: Mapping[str, Undo],
+    on_undone: Callable[[str], None] = lambda _: None,
+) -> dict[str, CallFailed]:
     """Returns those that were not undone, which happens when an operator discards a held undo."""
     failed: dict[str, CallFailed] = {}
     finished = {name: asyncio.Event() for name in undos}
@@ -35,6 +39,7 @@ async def undo_all(ctx: WorkflowContext, undos: Mapping[str, Undo]) -> dict[str,
                 await ctx.call(
                     name_of(own.capability), own.value, timeout=None, retry=_NEVER_DROPPED
                 )
+                on_undone(name)
         except CallFailed as failure:
             failed[name] = failure
         finished[name].set()

@@ -6,19 +6,23 @@ from typing import Any, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
+from callmesh.protocol.audit import RECEIPT
 from callmesh.protocol.base import Time, Usage, Versioned
 from callmesh.protocol.messages import Failure, Request
 from callmesh.protocol.names import Topics, partition_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.secrets import hide, hide_within
 
+# Kinds that are no part of a call's progress, and that those who follow a call are not given.
+ASIDES = "input", "output", RECEIPT
+
 
 class Event(Versioned):
     """One thing that happened to a call.
 
     `kind` is `called`, `started`, `progress`, `token`, `thinking`, `retrying`, `held`, `parked`,
-    `asked`, `answered`, `paused`, `resumed` or `ended`. Skip kinds that you do not know: later
-    releases add more.
+    `asked`, `answered`, `paused`, `resumed`, `ended`, `input`, `output` or `receipt`. Skip kinds
+    that you do not know: later releases add more.
     """
 
     type: Literal["event"] = "event"
@@ -36,7 +40,7 @@ class Event(Versioned):
     sequence: int = Field(default=0, description="Order within the execution")
     key: str | None = Field(default=None, description="Of a keyed run")
     text: str | None = None
-    data: Any = Field(default=None, description="What a workflow gave with its progress")
+    data: Any = Field(default=None, description="What came with progress, or a whole value")
     input: str | None = Field(default=None, description="JSON text, cut to a bound")
     output: str | None = Field(default=None, description="JSON text, cut to a bound")
     failure: Failure | None = None

@@ -32,7 +32,7 @@ from callmesh.protocol.limits import (
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, redacted, secrets_in
 from callmesh.protocol.slotted import Remembered, Stored, adapter_of, checked, field, slotted
-from callmesh.protocol.values import BadValue, Json, parse_value, preview
+from callmesh.protocol.values import BadValue, Json, parse_value
 
 Status = Literal["completed", "failed", "cancelled"]
 RunState = Literal["running", "waiting", "held", "paused", "parked"]
@@ -225,13 +225,13 @@ class Request(Attempted):
     def shown_input(self) -> Any:
         return masked(self.input, self.secrets.input) if self.secrets else self.input
 
-    def input_preview(self, redact: Callable[[str], str] | None = None) -> str:
+    def input_for_events(self, redact: Callable[[str], str] | None = None) -> Json:
         if redact:
-            return preview(Json.of(redacted(self.shown_input, redact)))
-        return preview(Json.of(self.shown_input) if self.secrets else self.input_json)
+            return Json.of(redacted(self.shown_input, redact))
+        return Json.of(self.shown_input) if self.secrets else self.input_json
 
-    def output_preview(self, output: Json) -> str:
-        return preview(Json.of(self.shown_output(output.data)) if self.secrets else output)
+    def output_for_events(self, output: Json) -> Json:
+        return Json.of(self.shown_output(output.data)) if self.secrets else output
 
     def shown_output(self, output: Any) -> Any:
         return masked(output, self.secrets.output) if self.secrets else output

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from callmesh.protocol.audit import ActionTag
 from callmesh.protocol.base import FORMAT_VERSION, Time, Traceback, Usage
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.headers import ReplyAddress
@@ -130,6 +131,9 @@ class RunRow(WorkRow):
         default=None, description="Why the deployed code cannot go on with it"
     )
     paused: bool = False
+    cancelling: Literal[True] | None = field(
+        default=None, description="Told to stop, and not ended"
+    )
     recalled: Turn | None = field(default=None, description="The try that its caller cancelled")
     failed_at: int | None = field(default=None, description="The entry that a retry goes back to")
 
@@ -400,6 +404,7 @@ class DeferredRow(Stored):
     lane: Lane
     reply_to: ReplyAddress | None = None
     traceparent: str | None = None
+    action: ActionTag | None = None
     partition: int = field(description="With `offset` and `written_at`, where it was read")
     offset: int
     written_at: Time

@@ -10,6 +10,15 @@ def status_of(
 ) -> tuple[RunStatus, str]:
     if row.outcome is not None:
         return row.outcome.status, row.outcome.failure.message if row.outcome.failure else ""
+    status, detail = _status_of_open(row, calls, question, begun)
+    if isinstance(row, RunRow) and row.cancelling:
+        detail = f"being cancelled, and cleaning up: {detail}".removesuffix(": ")
+    return status, detail
+
+
+def _status_of_open(
+    row: RunRow | JobRow, calls: list[CallRow], question: QuestionRow | None, begun: bool
+) -> tuple[RunStatus, str]:
     if isinstance(row, RunRow) and (row.parked is not None or row.paused):
         return ("paused", "") if row.parked is None else ("parked", row.parked)
     if row.dormant and row.dormant.queued and row.dormant.line:

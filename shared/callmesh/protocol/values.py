@@ -91,6 +91,8 @@ def parse_value(adapter: TypeAdapter[T], encoded: bytes, what: str) -> T:
     try:
         value: T = adapter.validator.validate_json(encoded)
     except Exception as error:
+        if encoded.decode(errors="replace").encode() != encoded:
+            raise BadValue(f"{what} is not valid: Invalid JSON: the text is not UTF-8") from error
         raise BadValue(f"{what} is not valid: {explain(error)}") from error
     return value
 

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from callmesh.protocol.names import Topics, digest
 from callmesh.protocol.records import Record
 from callmesh.protocol.secrets import HIDDEN, masked
 
+STATE_AFTER = {"redrive": "redriven", "discard": "discarded"}
 # A bare three-digit number is kept: it is most likely an HTTP status.
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)(?![1-5]\d\d\b)[^\s\d]*\d\S*""")
 
@@ -27,7 +29,7 @@ class Letter:
     @property
     def state(self) -> str:
         if self.handled is not None:
-            return "redriven" if self.handled.action == "redrive" else "discarded"
+            return STATE_AFTER[self.handled.action]
         if self.about.call is None:
             return "rejected"
         return "held" if self.about.call.held else "failed"
@@ -36,7 +38,7 @@ class Letter:
     def cause(self) -> str:
         """The error without its numbers, ids and quoted text, so that like errors group."""
         failure = self.about.failure
-        return f"{failure.kind}: {_PARTICULARS.sub('_', failure.message)}"
+        return f"{failure.kind}: {_PARTICULARS.sub('…', failure.message)}"
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -63,20 +65,27 @@ class Letter:
 def open_letters(topics: Topics, records: Iterable[Record]) -> list[Letter]:
     """Folds the dead-letter topic and its companion. A record read twice by intake counts once."""
     letters: dict[str, Letter] = {}
-    handled: dict[str, Handled] = {}
+    notes = []
     for record in records:
         if record.topic == topics.dlq:
             about = _about(record)
             letters.setdefault(about.id, Letter(about, without_letter(record)))
-            continue
-        try:
-            note = Handled.model_validate_json(record.value or b"")
-        except ValueError:
-            continue
-        handled.setdefault(note.letter_id, note)
+        else:
+            notes.append(record)
+    handled = handled_in(notes)
     for letter in letters.values():
         letter.handled = handled.get(letter.about.id)
     return sorted(letters.values(), key=lambda letter: letter.about.at)
+
+
+def handled_in(records: Iterable[Record]) -> dict[str, Handled]:
+    """The first note about each letter."""
+    handled: dict[str, Handled] = {}
+    for record in records:
+        with suppress(ValueError):
+            note = Handled.model_validate_json(record.value or b"")
+            handled.setdefault(note.letter_id, note)
+    return handled
 
 
 def _about(record: Record) -> DeadLetter:

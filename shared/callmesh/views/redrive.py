@@ -8,13 +8,14 @@ from pydantic_core import from_json
 
 from callmesh.core.outside import control_record, request_record
 from callmesh.core.state.directory import Directory
+from callmesh.protocol.audit import ActionTag, with_tag
 from callmesh.protocol.letters import FailedCall, Handled
 from callmesh.protocol.limits import MAX_ERROR_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.messages import Release, Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record
 from callmesh.protocol.values import clip
-from callmesh.views.letters import Letter
+from callmesh.views.letters import STATE_AFTER, Letter
 from callmesh.views.runs import RunView
 
 Action = Literal["redrive", "discard"]
@@ -30,6 +31,11 @@ class Plan:
     effect: str
     records: list[Record] = field(default_factory=list)
     refused: bool = False
+    has_receipt: bool = False  # a worker will say whether it took the record
+
+
+def handled_before(note: Handled) -> Plan:
+    return Plan(note.letter_id, f"nothing: it was {STATE_AFTER[note.action]} before")
 
 
 class Planner:
@@ -52,11 +58,17 @@ class Planner:
             self._held.update(dict.fromkeys(run.held_letters, run.partition))
 
     def plan(
-        self, letter: Letter, action: Action, corrected: bytes | None, reason: str | None
+        self,
+        letter: Letter,
+        action: Action,
+        corrected: bytes | None,
+        reason: str | None,
+        action_id: str | None = None,
     ) -> Plan:
+        """With an `action_id`, each record that a worker will read asks for a receipt."""
         about = letter.about
         if letter.handled is not None:
-            return Plan(about.id, f"nothing: it was {letter.state} before")
+            return handled_before(letter.handled)
         try:
             effect, records = self._decide(letter, action, corrected)
         except _Refused as why:
@@ -68,7 +80,15 @@ class Planner:
             reason=reason and clip(reason, MAX_ERROR_BYTES),
         )
         marker = Record(self._topics.handled, None, about.id.encode(), note.encode())
-        return Plan(about.id, effect, [*records, marker])
+        tag = None
+        if action_id and any(self._is_read_by_a_worker(each.topic, letter) for each in records):
+            tag = ActionTag(id=action_id, part=about.id, capability=about.capability)
+        tagged = [with_tag(record, tag) for record in records]
+        return Plan(about.id, effect, [*tagged, marker], has_receipt=tag is not None)
+
+    def _is_read_by_a_worker(self, topic: str, letter: Letter) -> bool:
+        server = self._directory.find(letter.about.capability or "")
+        return bool(self._topics.split(topic) or (server and server.input_topic == topic))
 
     def _decide(
         self, letter: Letter, action: Action, corrected: bytes | None

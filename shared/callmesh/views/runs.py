@@ -9,6 +9,7 @@ from callmesh.protocol.messages import Result
 from callmesh.protocol.messages import RunStatus as RunStatus
 from callmesh.protocol.rows import CallRow, JobRow, QuestionRow, RunRow, decode_row, entry_key
 from callmesh.protocol.status import held_letters, status_of
+from callmesh.views.backlog import HoldUp, hold_up_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class RunView:
     detail: str
     held_letters: list[str] = field(default_factory=list)
     is_masked: bool = False  # a worker has hidden the secrets in its output
+    hold_up: HoldUp | None = None  # known only from the rows, and not from a worker's report
 
     @property
     def id(self) -> str:
@@ -28,6 +30,10 @@ class RunView:
     @property
     def capability(self) -> str:
         return self.row.request.capability
+
+    @property
+    def is_cancelling(self) -> bool:
+        return isinstance(self.row, RunRow) and bool(self.row.cancelling)
 
     @property
     def result(self) -> Result | None:
@@ -48,6 +54,7 @@ class RunView:
             "service": self.service,
             "status": self.status,
             "detail": self.detail,
+            "cancelling": self.is_cancelling,
             "key": request.key,
             "root": request.root_id,
             "parent": request.parent,
@@ -79,8 +86,9 @@ def all_work(service: str, partition: int, rows: Mapping[str, bytes]) -> Iterato
                     work.append((key, row))
     for key, row in work:
         name, begun = (row.request.capability, row.request.call_id), entry_key(key, 0) in rows
-        status = status_of(row, calls[name], questions.get(name), begun)
-        yield RunView(service, partition, row, *status, held_letters(calls[name]))
+        status, detail = status_of(row, calls[name], questions.get(name), begun)
+        letters, hold_up = held_letters(calls[name]), hold_up_of(row, calls[name], status)
+        yield RunView(service, partition, row, status, detail, letters, hold_up=hold_up)
 
 
 def open_work(service: str, partition: int, rows: Mapping[str, bytes]) -> Iterator[RunView]:

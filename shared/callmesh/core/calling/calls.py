@@ -128,7 +128,8 @@ class Calls:
         server = None if call.scopes or command.paced else self._fallbacks.ready_server(call)
         if server and server.read_only and may_hurry and not command.again:
             self._sending.make_early(request)
-        world.event("called", request, input=request.input_preview() if command.previewed else None)
+        shown = request.input_for_events()
+        world.called(request, shown, previewed=command.previewed, whole=command.shown_whole)
         self._track(call)
         if server:
             self._go_out(call, server)
@@ -241,18 +242,19 @@ class Calls:
             self._set_idle(call, message.idle, message.number)
             self._save(call)
 
-    def on_release(self, release: Release) -> bool:
-        """True if the call now waits for `send_redriven`."""
+    def is_held_for(self, release: Release) -> bool:
         call = self.open.get(release.call_id)
-        if call is None or release.letter_id not in held_letters([call]):
-            return False
-        if release.action == "discard":
+        return call is not None and release.letter_id in held_letters([call])
+
+    def on_release(self, release: Release) -> None:
+        """A call that is redriven then waits for `send_redriven`."""
+        call = self.open.get(release.call_id)
+        if call and release.action == "discard":
             failure = final_failure(call.tries, call.tries.failures[-1])
             self._end(call, None, failure.model_copy(update={"dead_lettered": True}))
-            return False
-        call.redriven = True
-        self._save(call)
-        return True
+        elif call:
+            call.redriven = True
+            self._save(call)
 
     def send_redriven(self, run: RunId) -> None:
         for call in [call for call in self.open.of(run) if call.redriven]:
@@ -485,8 +487,7 @@ class Calls:
         usage = call.tries.usage
         request = call.request  # its service may have registered since the call began
         request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
-        shown = output and request.output_preview(output)
-        self._world.event("ended", request, output=shown, failure=failure, usage=usage or None)
+        self._world.ended(request, output and request.output_for_events(output), failure, usage)
         ended = CallEnded(call_id=request.call_id, failure=failure, usage=usage)
         if output:
             ended.output_json = output

@@ -11,6 +11,7 @@ from functools import partial
 
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.audit import tag_headers, tag_of
 from callmesh.protocol.headers import ReplyAddress, trace_headers, traceparent_of
 from callmesh.protocol.messages import Deferrable
 from callmesh.protocol.names import Lane
@@ -32,6 +33,7 @@ def deferred_row(message: Deferrable, record: Record, address: ReplyAddress | No
         lane=lane,
         reply_to=address,
         traceparent=traceparent_of(record),
+        action=tag_of(record),
         partition=record.partition or 0,
         offset=record.offset,
         written_at=record.timestamp,
@@ -93,7 +95,7 @@ class Deferral:
             return
         self._state.delete(row_key)
         headers = [*(row.reply_to.request_headers() if row.reply_to else ())]
-        headers += trace_headers(row.traceparent)
+        headers += [*trace_headers(row.traceparent), *tag_headers(row.action)]
         topic, message = world.topics.of(world.service.name, row.lane), row.message
         key, value = message.call_id.encode(), message.encode()
         world.cause = "deferred"

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from callmesh.capability import Capability
 from callmesh.core.state.world import World
 from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.audit import tag_of, with_tag
 from callmesh.protocol.cloudevents import Payload, payload_of
 from callmesh.protocol.headers import trace_headers
 from callmesh.protocol.messages import Failure, Request, Source
@@ -44,6 +45,8 @@ def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> None:
         partition=record.partition or 0,
         offset=record.offset,
     )
+    if (tag := tag_of(record)) and tag.capability != workflow.capability.name:
+        record, tag = with_tag(record, None), None  # it was redriven for another of its readers
     payload = Payload(None, None)
     try:
         payload = payload_of(record)
@@ -54,6 +57,7 @@ def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> None:
         failure = failure.without(_secrets_of(payload.data, fields))
         world.reject_record(record, failure, workflow.capability.name, fields)
         return
+    world.acknowledge(tag)
     world.effects.records.append(
         Record(
             world.topics.of(world.service.name, "requests"),

@@ -14,6 +14,7 @@ from callmesh.core.runs.runs import Runs
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.indexes import deferred_for
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.audit import ActionTag, with_tag
 from callmesh.protocol.messages import Addressed, AnySteering, Locate
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.rows import DeferredRow
@@ -57,13 +58,13 @@ class Locator:
         index = deferred_for(answer)
         entry = next(self._state.table.state.scan(index), None)
         if entry and entry.key <= answer.up_to:
-            message = self._state.read(entry.key, DeferredRow).message
+            row = self._state.read(entry.key, DeferredRow)
             self._state.delete(entry.key)
-            assert isinstance(message, AnySteering)  # the index holds no other kind
-            self._send(home, message.as_relayed(self._partitions))
+            assert isinstance(row.message, AnySteering)  # the index holds no other kind
+            self._send(home, row.message.as_relayed(self._partitions), row.action)
             self._state.set_timer("located", index, AT_ONCE, partial(self._send_on, answer, home))
 
-    def _send(self, partition: int, message: Addressed) -> None:
+    def _send(self, partition: int, message: Addressed, tag: ActionTag | None = None) -> None:
         world = self._world
         record = control_record(world.topics, world.service.name, partition, message)
-        world.effects.records.append(record)
+        world.effects.records.append(with_tag(record, tag))

@@ -27,6 +27,7 @@ from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.sweep import Sweep
 from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.world import World
+from callmesh.protocol.audit import tag_of
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
     Addressed,
@@ -179,7 +180,7 @@ class Partition:
             case Answer():
                 self._on_answer(message, record)
             case _:
-                self._steerer.steer(message)
+                self._steerer.steer(message, tag_of(record))
 
     def _secret_fields_in(self, message: Message | None) -> list[str]:
         if message is None:  # it may have been meant as a request to any of ours
@@ -197,6 +198,7 @@ class Partition:
         is_here = runs.calls.open.get(message.call_id) or runs.load_caller(message.call_id)
         if not is_here and self._forward(message.call_id, record):
             return
+        refusal = None
         match message:
             case Reply():
                 self.runs.calls.on_reply(_storable(message))
@@ -205,7 +207,10 @@ class Partition:
             case Idle():
                 self.runs.calls.on_idle(message)
             case Release():
-                self.runs.release(message)
+                if not self.runs.release(message):
+                    refusal = "its run no longer waits for this call"
+        if tag := tag_of(record):
+            self._world.acknowledge(tag, refusal)
 
     def _forward(self, name: str, record: Record) -> bool:
         """Passes on a message for a call or a question that a resize has moved."""
@@ -270,6 +275,8 @@ class Partition:
             self._requests.refuse(arrival, misrouted(may_have_happened=False))
             return
         home = self._check(arrival, with_home=True)
+        if tag := tag_of(record):
+            self._world.acknowledge(tag)
         if home == self._number and request.source and not request.source.counted:
             if self._was_taken_in(request, request.source):
                 self._world.count("repeated_requests", request.capability)
@@ -372,6 +379,9 @@ class Partition:
             if address is None:
                 raise
             outcome.failure = _refusal(error)
+        self._world.acknowledge(
+            tag_of(record), outcome.failure.message if outcome.failure else None
+        )
         request = Request(capability=answer.capability, call_id=answer.call_id)
         self._requests.reply(request, outcome, [address] if address else [], None)
 

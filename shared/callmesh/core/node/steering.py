@@ -11,6 +11,7 @@ from callmesh.core.outside import control_record
 from callmesh.core.runs.runs import Runs
 from callmesh.core.serving.early import Early
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.audit import ActionTag, with_tag
 from callmesh.protocol.messages import (
     AnySteering,
     Cancel,
@@ -20,7 +21,7 @@ from callmesh.protocol.messages import (
     Signal,
 )
 from callmesh.protocol.names import partition_of
-from callmesh.protocol.rows import MovedRow, RunRow, row_key
+from callmesh.protocol.rows import JobRow, MovedRow, RunRow, row_key
 from callmesh.protocol.values import BadValue, check_value
 
 
@@ -32,19 +33,23 @@ class Steerer:
         self._runs = runs
         self._jobs = jobs
 
-    def steer(self, message: AnySteering) -> None:
+    def steer(self, message: AnySteering, tag: ActionTag | None) -> None:
         if isinstance(message, Signal):
             check_value(message.value, f"signal {message.name}")
         run = self._runs.find(message)
         row = run or self._jobs.find(message)
-        if row is None and self._relay(message):
+        if row is None and self._relay(message, tag):
             return
-        if not isinstance(message, Cancel):
+        refusal = _why_needless(message, row) if tag else None
+        if isinstance(message, Cancel):
+            if row is None or (message.up_to and message.up_to > row.request.turn):
+                self._early.keep(message)
+            (self._runs if run else self._jobs).cancel(message)
+        else:
             self._steer_run(message, run)
-            return
-        if row is None or (message.up_to and message.up_to > row.request.turn):
-            self._early.keep(message)
-        (self._runs if run else self._jobs).cancel(message)
+        if tag and isinstance(message, RetryRun):
+            refusal = refusal or _why_in_vain(self._runs.find(message))
+        self._world.acknowledge(tag, refusal)
 
     def _steer_run(
         self, message: Signal | RetryRun | PauseRun | DeadlockProbe, run: RunRow | None
@@ -63,7 +68,7 @@ class Steerer:
             case RetryRun():
                 self._runs.retry(message)
 
-    def _relay(self, message: AnySteering) -> bool:
+    def _relay(self, message: AnySteering, tag: ActionTag | None) -> bool:
         """Sends a message after its work. Returns whether this partition is no place for it."""
         workflow = self._world.service._newest(message.capability)
         partitions = self._world.layout.partitions
@@ -83,5 +88,27 @@ class Steerer:
         record = control_record(
             world.topics, world.service.name, here, message.as_relayed(partitions)
         )
+        record = with_tag(record, tag)
         world.effects.records += [record._replace(partition=n) for n in targets if n != here]
         return here not in targets
+
+
+def _why_needless(message: AnySteering, row: RunRow | JobRow | None) -> str | None:
+    """Why an operator's command will change nothing, if that is so."""
+    if isinstance(message, RetryRun):
+        if not isinstance(row, RunRow):
+            return "the run is past the duplicate window"
+        return None if row.revision == message.revision else "the run has already been retried"
+    if row and row.outcome:
+        return f"the run had already ended, as {row.outcome.status}"
+    if isinstance(row, RunRow) and isinstance(message, Cancel) and row.cancelling:
+        return "the run was already being cancelled"
+    if isinstance(row, RunRow) and isinstance(message, PauseRun) and row.paused == message.paused:
+        return "the run was already paused" if row.paused else "the run was not paused"
+    return None
+
+
+def _why_in_vain(retried: RunRow | None) -> str | None:
+    if retried and retried.outcome and (failure := retried.outcome.failure):
+        return f"the run ended again at once: {failure.message}"
+    return None

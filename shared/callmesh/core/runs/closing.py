@@ -64,6 +64,7 @@ class Closing:
         else:
             run.journal.move_to("history")
         row.parked, row.paused, row.failed_at = None, False, ending.failed_at
+        row.cancelling = None
         row.expires_at = self._world.now + self._world.layout.duplicate_window
         self._parts.requests.save_ended(run.key, row)
         self._parts.requests.early.release(row.request)

@@ -124,7 +124,7 @@ class Runs:
     def cancel(self, cancel: Cancel) -> None:
         run = self._residency.load(_key(cancel))
         if run and cancel.covers(run.row.request):
-            run.row.recalled = cancel.up_to
+            run.row.recalled, run.row.cancelling = cancel.up_to, True
             run.save()
             failure = cancelled(cancel, may_have_happened=run.begun)
             self._stepper.interrupt(run, failure, cancel.force)
@@ -151,13 +151,20 @@ class Runs:
         call = self.calls.open.get(call_id) or self._state.get(row_key("call", call_id), CallRow)
         return self._residency.load(row_key("run", *run_of(call))) if call else None
 
-    def release(self, release: Release) -> None:
-        if (run := self.load_caller(release.call_id)) and self.calls.on_release(release):
-            if run.halt or run.phase == "quarantined":
-                self.calls.send_redriven(run.id)
-            else:
-                run.has_redrives = True
-                self._stepper.wake(run, None)
+    def release(self, release: Release) -> bool:
+        """False if no call is held for that letter."""
+        run = self.load_caller(release.call_id)
+        if run is None or not self.calls.is_held_for(release):
+            return False
+        self.calls.on_release(release)
+        if release.action == "discard":
+            return True
+        if run.halt or run.phase == "quarantined":
+            self.calls.send_redriven(run.id)
+        else:
+            run.has_redrives = True
+            self._stepper.wake(run, None)
+        return True
 
     def answer_type(self, question: QuestionRow) -> ValueType[Any] | None:
         """None if the workflow's code cannot be asked just now."""

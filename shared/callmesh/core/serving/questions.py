@@ -19,7 +19,7 @@ from callmesh.protocol.names import digest
 from callmesh.protocol.rows import CallEnded, QuestionRow, RunRow, row_key
 from callmesh.protocol.secrets import field_names, hide, masked, secrets_in
 from callmesh.protocol.value_types import ValueType
-from callmesh.protocol.values import BadValue, Json, check_value, preview
+from callmesh.protocol.values import BadValue, Json, check_value
 
 
 class Questions:
@@ -57,7 +57,7 @@ class Questions:
             deadline=deadline,
             budgeted=deadline != own,
         )
-        self._world.event("called", _as_call(row), input=preview(Json.of(row.text)))
+        self._world.called(_as_call(row), Json.of(row.text))
         self._put(row)
 
     def awaits_approval(self, request: Request, queue: str | None) -> bool:
@@ -148,8 +148,8 @@ class Questions:
         if not row.approval:
             ended = outcome_of(row)
             value = row.answer and masked(row.answer.value, row.secret_fields or ())
-            shown = None if ended.failure else preview(Json.of(ended.output | {"value": value}))
-            self._world.event("ended", _as_call(row), output=shown, failure=ended.failure)
+            shown = None if ended.failure else Json.of(ended.output | {"value": value})
+            self._world.ended(_as_call(row), shown, ended.failure, {})
 
 
 def outcome_of(row: QuestionRow) -> CallEnded:

@@ -69,8 +69,8 @@ class RequestLog:
         """A run reports the calls that it makes. Nobody else would report a tree's first call."""
         if request.parent is None:
             workflow = self._world.service._newest(request.capability)
-            shown = request.input_preview(workflow.redact if workflow else None)
-            self._world.event("called", request, eager=eager, input=shown)
+            shown = request.input_for_events(workflow.redact if workflow else None)
+            self._world.called(request, shown, eager=eager)
 
     def repeat(self, key: str, row: RunRow | JobRow, arrival: Arrival) -> bool:
         """Handles a request that is known already. True if it is a new try at failed work."""
@@ -114,11 +114,8 @@ class RequestLog:
                 self._dead_letter(row, failure, failures, outcome.traceback)
                 failure = failure.model_copy(update={"dead_lettered": True})
                 outcome, eager = replace(outcome, failure=failure), False
-            shown = None if failure else request.output_preview(outcome.output_json)
-            usage = outcome.usage or None
-            self._world.event(
-                "ended", request, eager=eager, output=shown, failure=failure, usage=usage
-            )
+            shown = None if failure else request.output_for_events(outcome.output_json)
+            self._world.ended(request, shown, failure, outcome.usage, eager=eager)
         self.reply(request, outcome, row.reply_to, row.traceparent, eager=eager, events=events)
         is_run = isinstance(row, RunRow)
         began = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at

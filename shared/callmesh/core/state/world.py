@@ -14,15 +14,22 @@ from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Countable, Counted, Notice, Observation
 from callmesh.core.state.table import Table
 from callmesh.core.state.timers import TimerId, Timers
+from callmesh.protocol.audit import RECEIPT, ActionTag, tag_of
+from callmesh.protocol.base import Usage
 from callmesh.protocol.events import Draft, draft_event, event_records
 from callmesh.protocol.letters import DeadLetter, FailedCall
-from callmesh.protocol.limits import MAX_LETTER_BYTES
+from callmesh.protocol.limits import (
+    MAX_ERROR_BYTES,
+    MAX_LETTER_BYTES,
+    MAX_PREVIEW_BYTES,
+    MAX_VALUE_BYTES,
+)
 from callmesh.protocol.messages import AgentEvent, Attempted, Failure, Request, secret_fields_in
 from callmesh.protocol.names import Topics, digest
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import entry_partition
 from callmesh.protocol.secrets import SecretFields, joined
-from callmesh.protocol.values import Json
+from callmesh.protocol.values import Json, clip, preview
 from callmesh.service import Service
 from callmesh.settings import DEFAULT_WINDOW
 
@@ -125,8 +132,11 @@ class World:
         self.effects.commit_soon = True
 
     def hold_until_commit(self, value: Json) -> None:
-        """Counts it towards the batch, as it would if a record held it."""
-        self._size.record_bytes += len(value.text)
+        """Counts it towards the batch, as it would if a record held it.
+
+        A bigger one is counted by `called` or `ended`.
+        """
+        self._size.record_bytes += min(len(value.text), MAX_PREVIEW_BYTES)
 
     def count(self, what: Countable, capability: str | None) -> None:
         self.observe(Counted(what, capability))
@@ -156,6 +166,54 @@ class World:
             (record,) = self._records_of([event])
             self.effects.events.append(record)
             self._size.record_bytes += record.size
+
+    def called(
+        self,
+        request: Request,
+        value: Json,
+        *,
+        eager: bool = False,
+        previewed: bool = True,
+        whole: bool = True,
+    ) -> None:
+        self.event("called", request, eager=eager, input=preview(value) if previewed else None)
+        if len(value.text) > MAX_PREVIEW_BYTES:
+            self._size.record_bytes += _EVENT_BYTES + len(value.text)
+            if previewed and whole:
+                self._show_whole("input", request, value, eager)
+
+    def ended(
+        self,
+        request: Request,
+        output: Json | None,
+        failure: Failure | None,
+        usage: Usage,
+        *,
+        eager: bool = False,
+    ) -> None:
+        if output and len(output.text) > MAX_PREVIEW_BYTES:
+            self._size.record_bytes += _EVENT_BYTES + len(output.text)
+            self._show_whole("output", request, output, eager)
+        shown = output and preview(output)
+        self.event(
+            "ended", request, eager=eager, output=shown, failure=failure, usage=usage or None
+        )
+
+    def _show_whole(self, kind: str, request: Request, value: Json, eager: bool) -> None:
+        """In an event of its own, so that a viewer can leave it in Kafka until someone asks."""
+        if len(value.text) <= MAX_VALUE_BYTES:  # redaction can lengthen it
+            event = draft_event(request, kind, self.service.name, self.now, data=value.data)
+            (self.effects.eager_drafts if eager else self.effects.drafts).append(event)
+
+    def acknowledge(
+        self, tag: ActionTag | None, refusal: str | None = None, letter_id: str | None = None
+    ) -> None:
+        """Says that an operator's message was taken, or why not. It is in no run's tree."""
+        if tag is not None:
+            about = Request(capability=tag.capability or RECEIPT, call_id=tag.id)
+            text = refusal and clip(refusal, MAX_ERROR_BYTES)
+            self.event(RECEIPT, about, text=text, data={"part": tag.part, "letter": letter_id})
+            self.effects.commit_soon = True
 
     def relay(
         self, request: Request, attempt: Attempted, service: str, events: list[AgentEvent]
@@ -204,6 +262,7 @@ class World:
             offset=record.offset if record.offset >= 0 else None,
         )
         self._post(letter, record, None)
+        self.acknowledge(tag_of(record), letter.failure.message, letter.id)
 
     def give_up(
         self,

@@ -53,6 +53,7 @@ class StartCall:
     essence: Any  # the input's JSON data, without default values
     secrets: SecretFields | None = None
     previewed: bool = True  # its event shows the start of its input
+    shown_whole: bool = True  # another event has all of it, if that is more
     paced: bool = False  # its request waits for a later transaction
     again: bool = False  # an earlier revision of the run has made this call
 

@@ -170,6 +170,7 @@ class Instance:
             essence,
             capability._secrets,
             self._has_room_for_event(min(len(written.text), limits.MAX_PREVIEW_BYTES)),
+            self._step_bytes <= limits.MAX_STEP_EVENT_BYTES,
             self._step_bytes > _MAX_BYTES_SENT_AT_ONCE,
         )
         kept = self._done_before(command) if self._kept else None

@@ -1,0 +1,75 @@
+"""Requests that have not begun."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import BaseModel, Field
+
+from callmesh.views.backlog import Backlog, UnreadRequest
+from callmesh_gateway.api.common import Mesh, Text
+from callmesh_gateway.headlines import headline_of, value_in
+
+router = APIRouter(tags=["overview"])
+
+
+class Waiting(BaseModel):
+    """A request that no worker has read."""
+
+    capability: str
+    service: str
+    sent_at: float
+    run_id: str | None = Field(description="Null for a record of an input topic")
+    title: str | None
+    customer: str | None
+    input: str = Field(description="JSON text, cut to 2 kB")
+
+
+class BacklogNow(BaseModel):
+    at: float = Field(description="When it was counted")
+    unread: int
+    is_exact: bool = Field(
+        description="If not, `unread` is an upper bound, and the rest lacks some"
+    )
+    queued: int = Field(description="Read, and waiting because a capability is full or paused")
+    oldest_wait: float = Field(description="Seconds. Not of waits for a person, signal or timer.")
+    capabilities: dict[str, Backlog]
+    matching: int = Field(description="How many unread requests pass the filter")
+    requests: list[Waiting] = Field(description="The newest of those. Runs' calls are left out.")
+
+
+@router.get("/backlog")
+async def show_backlog(
+    mesh: Mesh,
+    words: Text = None,
+    capability: Text = None,
+    limit: Annotated[int, Query(ge=0, le=500)] = 0,
+) -> BacklogNow:
+    if (sample := await mesh.sampler.fresh()) is None:
+        raise HTTPException(503, "Kafka has not yet said what is unread")
+    terms, point = (words or "").casefold().split(), sample.point
+
+    def matches(request: UnreadRequest) -> bool:
+        if request.root or capability not in (None, request.capability):
+            return False
+        text = f"{request.run_id or ''} {request.input}".casefold() if terms else ""
+        return all(term in text for term in terms)
+
+    def has_no_run(request: UnreadRequest) -> bool:
+        """A worker commits its offset a moment after it begins, and a repeat starts nothing."""
+        query = "SELECT 1 FROM runs WHERE id = ? AND capability = ?"
+        return not mesh.database.db.execute(query, (request.run_id, request.capability)).fetchone()
+
+    found = await mesh.read(
+        lambda _: list(filter(has_no_run, filter(matches, sample.unread.requests)))
+    )
+    found.sort(key=lambda request: request.sent_at, reverse=True)
+    return BacklogNow(
+        **point._asdict(),
+        is_exact=not sample.unread.beyond,
+        capabilities=sample.backlogs,
+        matching=len(found),
+        requests=[
+            Waiting(**each._asdict(), **headline_of(value_in(each.input))._asdict())
+            for each in found[:limit]
+        ],
+    )

@@ -1,0 +1,54 @@
+// Why a run is not moving, in words that say what to do about it.
+
+import { h } from "../core/dom.js";
+import { sentence } from "../core/format.js";
+import { link } from "../core/links.js";
+import { live } from "../core/live.js";
+import { notice, problem } from "./basics.js";
+
+const MAX_SHOWN = 3;
+
+export const capabilities = () => live("capabilities", {}, { seconds: 3 });
+
+/** Null if it is serving, or if that is not known yet. */
+export function whyIdle(name) {
+  const { data } = capabilities();
+  const found = data?.find((each) => each.name === name);
+  if (!found) return data ? `No service offers ${name}.` : null;
+  return (
+    {
+      paused: `${name} is paused.`,
+      down: `No worker of ${found.service} is running, so ${name} cannot go on.`,
+    }[found.status] ?? null
+  );
+}
+
+/** For the calls at the tips of an open run's tree. */
+export function holdUps(run, tree) {
+  if (run.ended_at) return null;
+  if (run.status === "pending")
+    return notice("No worker has read this request yet. ", whyIdle(run.capability));
+  const tips = [...tree.inOrder()]
+    .map(([call]) => call)
+    .filter((call) => !call.ended && call.children.every((each) => each.ended));
+  const reasons = new Map(
+    [[whyIdle(run.capability), null], ...tips.map(reasonOf)].filter(([text]) => text),
+  );
+  return [...reasons]
+    .slice(0, MAX_SHOWN)
+    .map(([text, more]) => h("div", { key: text }, problem(text, " ", more)));
+}
+
+function reasonOf({ name, status, failure, question }) {
+  if (question) return [];
+  if (status === "held") {
+    return [
+      `${name} has failed, and waits for a redrive: ${sentence(failure.message)}`,
+      h("a", { href: link(["letters"]) }, "See the dead letters"),
+    ];
+  }
+  return [
+    whyIdle(name) ??
+      (failure && `${name} is failing, and will be tried again: ${sentence(failure.message)}`),
+  ];
+}

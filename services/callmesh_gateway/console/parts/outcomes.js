@@ -1,0 +1,108 @@
+// Says how actions stand: beside their buttons, or else in a tray that every page has.
+
+import { actionsIn, allActions, change, isSettled, send } from "../core/actions.js";
+import { h } from "../core/dom.js";
+import { ago, counted, now, sentence } from "../core/format.js";
+import { live } from "../core/live.js";
+import { badge, notice, toneOf } from "./basics.js";
+import { actionButton, pressProblem } from "./buttons.js";
+
+const READING_SECONDS = { done: 5, refused: 3 };
+const MAX_PENDING_LISTED = 2;
+const WORDS = {
+  sending: () => "Sending…",
+  unconfirmed: ({ reason }) =>
+    `${sentence(reason)} This may not have been sent. Sending it again is safe: it counts once.`,
+  pending: () => "No worker has read this yet. It waits in Kafka, even if you leave.",
+  done: ({ note }) => note || "",
+  refused: ({ reason }) => sentence(reason),
+  unknown: ({ reason }) => `${sentence(reason)} Sending it again is safe: it counts once.`,
+};
+
+const shown = new Set(); // the keys that the page has shown in this drawing
+
+/** The latest action in a slot, or why its last press came to nothing. */
+export function outcomeIn(slot) {
+  const action = actionsIn(slot).at(-1);
+  const failure = pressProblem(slot);
+  if (!action || failure) return failure;
+  shown.add(action.key);
+  noteShown(action);
+  return !(action.isSeen && action.state === "done") && line(action, action.verb);
+}
+
+/** Draw it after the page. A refusal stays until it has been read there, or is dismissed. */
+export function tray() {
+  const rest = allActions().filter(({ key, isSeen }) => !isSeen && !shown.has(key));
+  shown.clear();
+  for (const action of rest) if (action.state === "done") noteShown(action);
+  const pending = rest.filter(({ state }) => state === "pending");
+  const areMany = pending.length > MAX_PENDING_LISTED;
+  const item = (action) => {
+    const dismiss = h(
+      "button.quiet",
+      {
+        "aria-label": `Dismiss: ${action.about}`,
+        onclick: () => change(action.key, { isSeen: true }),
+      },
+      "Dismiss",
+    );
+    return line(action, [`${action.verb}: `, h("a", { href: action.href }, action.about)], dismiss);
+  };
+  return h(
+    "section.tray",
+    { "aria-label": "Your actions" },
+    rest.filter((action) => !areMany || action.state !== "pending").map(item),
+    areMany &&
+      h(
+        "div.outcome.busy",
+        badge("pending"),
+        h(
+          "a",
+          { href: "#/activity" },
+          `${counted(pending.length, "action")} of yours wait for a worker.`,
+        ),
+      ),
+  );
+}
+
+/** What other people and other windows have asked, and no worker has read. `filter` is the API's. */
+export function pendingElsewhere(filter) {
+  const ours = new Set(allActions().map(({ key }) => key));
+  const records = live("audit", { ...filter, limit: 20 }).data ?? [];
+  return records.filter(({ state, key }) => state === "pending" && !ours.has(key));
+}
+
+export const pendingNotices = (records, what) =>
+  records.map((each) =>
+    h(
+      "div",
+      { key: each.id },
+      notice(
+        badge("pending"),
+        ` ${each.by} asked to ${what(each)} ${ago(each.at)}. No worker has read that yet.`,
+      ),
+    ),
+  );
+
+function line(action, title, ...more) {
+  const mayResend = action.state === "unconfirmed" || action.state === "unknown";
+  return h(
+    `div.outcome.${toneOf(action.state)}`,
+    {
+      key: action.key,
+      role: action.state === "refused" ? "alert" : "status",
+      "data-state": action.state,
+    },
+    badge(action.state),
+    h("p", h("strong", title), " ", WORDS[action.state](action)),
+    mayResend && actionButton(`again ${action.key}`, "Send again", () => send(action)),
+    more,
+  );
+}
+
+function noteShown(action) {
+  if (!isSettled(action) || action.isSeen || document.hidden) return;
+  action.shownAt ??= now();
+  if (now() - action.shownAt > READING_SECONDS[action.state]) change(action.key, { isSeen: true });
+}

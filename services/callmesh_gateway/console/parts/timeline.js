@@ -1,0 +1,95 @@
+// A row for each call, with a bar for each attempt.
+
+import { h } from "../core/dom.js";
+import { cost, count, duration, now } from "../core/format.js";
+import { link } from "../core/links.js";
+import { hold } from "../core/screen.js";
+import { badge, facts, toneOf } from "./basics.js";
+import { callValue } from "./values.js";
+
+const MAX_ROWS = 500;
+const LIVE_CHARACTERS = 600;
+
+export function timeline(run, tree) {
+  const all = [...tree.inOrder()];
+  const [first, last] = [tree.root?.called, tree.root?.ended ?? run.ended_at ?? now()];
+  const at = (time) =>
+    (100 * Math.min(Math.max(time - first, 0), last - first)) / Math.max(last - first, 0.001);
+  const span = (from, to) => ({ left: `${at(from)}%`, width: `${at(to ?? last) - at(from)}%` });
+  const opened = hold(`opened calls ${run.run_id}`, () => new Set());
+  const note =
+    all.length > MAX_ROWS
+      ? `The first ${MAX_ROWS} of ${count(all.length)} calls`
+      : !all.length &&
+        (tree.isComplete ? "Its events have passed their retention" : "No events yet");
+  return h(
+    "section.card.flush.timeline",
+    h("header.row.spread", h("h2", "Timeline"), h("span.soft.small", note)),
+    all.slice(0, MAX_ROWS).map(([call, depth]) => {
+      const ontoggle = (event) => (event.target.open ? opened.add(call) : opened.delete(call));
+      const said = !call.ended && call.passages.at(-1);
+      return h(
+        "div",
+        { key: call.id, "data-call": call.name },
+        h(
+          "details.call",
+          { ontoggle },
+          summary(call, depth, span, last),
+          opened.has(call) && h("div.columns", about(run, call)),
+        ),
+        said &&
+          h(
+            `p.live.prose.${said.kind === "thinking" ? "thinking" : ""}`,
+            said.text.slice(-LIVE_CHARACTERS),
+          ),
+      );
+    }),
+  );
+}
+
+function summary(call, depth, span, last) {
+  const bars = call.attempts.map(({ began, ended, status }) =>
+    h(`div.bar.${toneOf(status)}`, {
+      style: span(began ?? (call.attempts.length > 1 ? ended : call.called), ended),
+    }),
+  );
+  const status = call.status !== "completed" && h("span.soft.small", ` ${call.status}`);
+  return h(
+    "summary",
+    h(
+      `span.name.clip.${toneOf(call.status)}`,
+      { style: { paddingLeft: `${depth * 14}px` } },
+      call.name,
+      status,
+    ),
+    h("div.track", h("div.whole", { style: span(call.called, call.ended) }), bars),
+    h("span.soft.small", duration((call.ended ?? last) - call.called)),
+  );
+}
+
+function about(run, call) {
+  const part = (title, content) => content && h("div.stack", h("h3", title), content);
+  const said = call.passages.map(({ kind, text }) =>
+    h(kind === "thinking" ? "p.prose.thinking" : "p.prose", text),
+  );
+  const failures = call.attempts
+    .filter((each) => each.failure)
+    .map((each) => h("p.problem", `Attempt ${each.number}: ${each.failure.message}`));
+  return [
+    part(
+      "Call",
+      facts({
+        Status: badge(call.status),
+        Attempts: call.attempts.length > 1 && String(call.attempts.length),
+        Cost: cost(call.usage),
+        Id: h("code", call.id),
+        Question:
+          call.question && h("a", { href: link(["inbox", call.question]) }, "Open in the inbox"),
+      }),
+    ),
+    part("Input", callValue(run, call, "input")),
+    part("Output", callValue(run, call, "output")),
+    part("Errors", failures.length > 0 && failures),
+    part("Said", said.length > 0 && said),
+  ];
+}

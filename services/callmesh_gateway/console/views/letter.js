@@ -1,0 +1,137 @@
+import { path } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { draft } from "../core/drafts.js";
+import { ago } from "../core/format.js";
+import { readableText } from "../core/json.js";
+import { link, runLink } from "../core/links.js";
+import { live } from "../core/live.js";
+import { hold } from "../core/screen.js";
+import { badge, card, code, facts, field, notice, problem, select } from "../parts/basics.js";
+import { whenRead } from "../parts/lists.js";
+import { outcomeIn, pendingElsewhere, pendingNotices } from "../parts/outcomes.js";
+import { ADVICE, causeOf, handlers } from "./letter-actions.js";
+
+const ENCODINGS = [
+  "windows-1252",
+  "utf-8",
+  "utf-16le",
+  "utf-16be",
+  "windows-1250",
+  "windows-1251",
+  "koi8-r",
+  "shift_jis",
+  "gb18030",
+  "big5",
+  "euc-kr",
+];
+
+export function letter({ id }) {
+  return whenRead(live(path`dead-letters/${id}`), (found) => {
+    const { at, state, capability, service, failure, traceback, call, topic, partition, offset } =
+      found;
+    const slot = `letter ${id}`;
+    const title = causeOf({
+      capability,
+      state: call ? "failed" : "rejected",
+      count: 1,
+      ...failure,
+    });
+    const record = original(found);
+    const choice = (verb) => ({
+      ids: [id],
+      corrected: verb === "Redrive" ? record.correction() : null,
+    });
+    return h(
+      "div.stack.page",
+      { key: id },
+      h(
+        "header.row.spread",
+        h("div.row", h("h1", title), badge(state)),
+        state in ADVICE &&
+          h("div.row", handlers({ slot, title, href: link(["letters", id]) }, choice)),
+      ),
+      outcomeIn(slot),
+      pendingNotices(pendingElsewhere({ subject: id }), ({ action }) => `${action} this`),
+      handling(found),
+      facts({
+        When: ago(at),
+        "Given up by": service,
+        Run: call && h("a.mono", { href: runLink(call.root) }, call.root),
+        Record: topic && [topic, partition, offset].filter((part) => part != null).join(" · "),
+        Id: h("code", id),
+      }),
+      card(
+        "Why",
+        (call?.failures.length ? call.failures : [failure]).map((each) =>
+          h("p.problem.prose", each.message),
+        ),
+      ),
+      traceback && card("Traceback", code(traceback)),
+      record.element,
+    );
+  });
+}
+
+function handling({ state, handled, became }) {
+  if (became)
+    return problem(
+      "It was redriven, and refused again. ",
+      h("a", { href: link(["letters", became]) }, "Correct the new letter"),
+    );
+  return (
+    handled &&
+    notice(
+      `It was ${state} ${ago(handled.at)}`,
+      handled.reason && ` (${handled.reason})`,
+      ". ",
+      h("a", { href: "#/letters" }, "Back to the dead letters"),
+    )
+  );
+}
+
+function original({ id, state, key, value, headers, truncated }) {
+  const decoded = value?.base64 === undefined ? null : decoding(id, value.base64);
+  const text = decoded?.text ?? value ?? "";
+  const typed = draft(`correction ${id} ${decoded?.encoding}`, text);
+  const canCorrect = state === "rejected";
+  const help = decoded
+    ? "Check its letters. A redrive sends this text, as UTF-8."
+    : "Edit it, and a redrive sends your correction.";
+  return {
+    correction: () => (canCorrect && (typed.isEdited || decoded) ? typed.text : null),
+    element: card(
+      truncated ? "The start of the original" : "The original",
+      decoded?.chooser,
+      canCorrect
+        ? field(
+            "Value",
+            h("textarea.mono", { ...typed.attributes, rows: 10, spellcheck: "false" }),
+            help,
+          )
+        : code(readableText(text)),
+      !canCorrect && typed.isEdited && [h("h3", "Your correction"), code(typed.text)],
+      h("details", h("summary.soft", "Key and headers"), code({ key, headers })),
+    ),
+  };
+}
+
+/** For bytes that are not UTF-8. Only a person can tell which encoding gives the right letters. */
+function decoding(id, base64) {
+  const state = hold(`decoding ${id}`, () => {
+    const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+    const marked = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()];
+    return { bytes, encoding: marked ?? ENCODINGS[0] };
+  });
+  const { bytes, encoding } = state;
+  const chooser = select(
+    "Encoding",
+    ENCODINGS.map((name) => [name, name]),
+    encoding,
+    (chosen) => Object.assign(state, { encoding: chosen }),
+  );
+  return {
+    encoding,
+    text: new TextDecoder(encoding).decode(bytes),
+    chooser: h("div.row", "Its bytes are not UTF-8. They are shown as", chooser),
+  };
+}

@@ -1,0 +1,147 @@
+import { h } from "../core/dom.js";
+import { ago, cost, count, duration } from "../core/format.js";
+import { amend, link, runLink } from "../core/links.js";
+import { live } from "../core/live.js";
+import { badge, heading, notice, select, statusOf } from "../parts/basics.js";
+import { capabilities } from "../parts/hold-ups.js";
+import { nothing, pages, table, whenRead } from "../parts/lists.js";
+
+const STATUSES = [
+  "pending",
+  "running",
+  "waiting",
+  "held",
+  "paused",
+  "parked",
+  "completed",
+  "failed",
+  "cancelled",
+];
+const PAGE = 50;
+const NO_RUNS = { runs: [] };
+
+export function runs({ query: { find, ...filter } }) {
+  const { status, capability, before } = filter;
+  const words = filter.search?.trim();
+  const wantsUnread = !before && (!status || status === "pending");
+  const unread = wantsUnread
+    ? live("backlog", { words, capability, limit: status ? 500 : PAGE })
+    : null;
+  // The overview counts runs that other runs have called, so a filter must find them too.
+  const children = Boolean(words || status || capability);
+  const list =
+    status === "pending"
+      ? whenRead(unread ?? { data: {} }, (backlog) => results(NO_RUNS, backlog, filter))
+      : whenRead(
+          live("runs", { words, status, capability, before, children, limit: PAGE }),
+          (page) =>
+            !page.runs.length && unread
+              ? whenRead(unread, (backlog) => results(page, backlog, filter))
+              : results(page, unread?.data, filter),
+        );
+  return [heading("Runs", controls(filter, find)), list];
+}
+
+function controls(filter, isFocused) {
+  const choose = (name) => (value) =>
+    amend(link(["runs"], { ...filter, [name]: value, before: null }));
+  const names = new Set(
+    [...(capabilities().data ?? []).map(({ name }) => name), filter.capability].filter(Boolean),
+  );
+  const search = {
+    type: "search",
+    placeholder: "Customer, subject, decision, id…",
+    "aria-label": "Search by customer, subject, decision, id or any word of the input",
+    "aria-keyshortcuts": "/",
+    maxlength: 500,
+    value: filter.search ?? "",
+    oninput: (event) => choose("search")(event.target.value),
+    onmount: (box) => isFocused && box.focus(),
+  };
+  return [
+    h("input.search", search),
+    select(
+      "Status",
+      [["", "Any status"], ...STATUSES.map((each) => [each, each])],
+      filter.status,
+      choose("status"),
+    ),
+    select(
+      "Capability",
+      [["", "Any capability"], ...[...names].map((name) => [name, name])],
+      filter.capability,
+      choose("capability"),
+    ),
+  ];
+}
+
+function results({ runs, next }, { requests = [], matching = 0, is_exact = true } = {}, filter) {
+  const listed = new Set(runs.map((run) => `${run.capability} ${run.run_id}`));
+  const waiting = requests.filter((each) => !listed.has(`${each.capability} ${each.run_id}`));
+  const rows = [...waiting.map(asRun), ...runs];
+  const newest = filter.before && link(["runs"], { ...filter, before: null });
+  if (!rows.length) return [noRuns(filter), pages({ "Newest runs": newest })];
+  return [
+    (matching > requests.length || !is_exact) &&
+      notice(
+        `${is_exact ? "" : "Over "}${count(matching)} requests wait for a worker to read them. ${count(requests.length)} are listed.`,
+      ),
+    table("Runs", rows, (run, number) => `${run.capability} ${run.run_id ?? number}`, COLUMNS),
+    pages({
+      "Newest runs": newest,
+      "Older runs": next && link(["runs"], { ...filter, before: next }),
+    }),
+  ];
+}
+
+const asRun = (request) => ({
+  ...request,
+  status: "pending",
+  started_at: request.sent_at,
+  detail: "no worker has read it",
+});
+
+const COLUMNS = {
+  Run: (run) =>
+    h(
+      "div.run",
+      run.run_id
+        ? h(
+            run.key ? "a" : "a.mono",
+            { href: runLink(run.run_id, run.capability) },
+            run.key ?? run.run_id,
+          )
+        : h("span", "A new record"),
+      h("span.soft.small", ` ${run.capability}`),
+      h("p.clip", { title: run.title }, run.title ?? run.input),
+    ),
+  Customer: (run) => run.customer,
+  Status: (run) =>
+    h(
+      "div.status",
+      badge(statusOf(run)),
+      " ",
+      run.decision && badge(run.decision),
+      run.detail && h("p.soft.small.clip", { title: run.detail }, run.detail),
+    ),
+  Began: (run) => ago(run.started_at),
+  Took: (run) => run.ended_at && duration(run.ended_at - run.started_at),
+  Cost: (run) => cost(run.usage),
+};
+
+function noRuns(filter) {
+  if (filter.before) return nothing("There are no older runs");
+  if (!Object.values(filter).some(Boolean)) {
+    return nothing(
+      "No runs yet",
+      "Produce a record to an input topic, or ",
+      h("a", { href: "#/try" }, "try a capability"),
+      ".",
+    );
+  }
+  return nothing(
+    "No run matches",
+    "Each word must begin a word of the input, or be the decision. An ended run is kept for a day, by default. ",
+    h("a", { href: "#/runs" }, "Show every run"),
+  );
+}

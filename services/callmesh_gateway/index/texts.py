@@ -1,0 +1,94 @@
+"""The words by which a run is found, and its headline.
+
+They come from its events, since a row loses its input when the run completes, and only events are
+redacted. A text lasts as long as its event, or its run if that is longer.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+from sqlite3 import Connection
+from typing import Any
+
+from callmesh.protocol.events import Event
+from callmesh.protocol.records import Record
+from callmesh.views.runs import RunView
+from callmesh_gateway.headlines import Headline, headline_of, labels_of, value_in
+
+MAX_TERMS = 20
+# The events of an older run may be gone, so its row is used if they have not been read.
+_EVENTS_ARE_SURE_SECONDS = 3600.0
+# These scripts have no spaces, so each character is indexed as a word.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
+_WORD = re.compile(r"[^\W_]")
+
+
+def add_input(db: Connection, event: Event, record: Record) -> None:
+    """For the `called` or `input` event of a tree's first call. The latest counts."""
+    value = event.data if event.kind == "input" else value_in(event.input or "")
+    db.execute(
+        "INSERT INTO texts (id, capability, title, customer, input, part, position) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
+        "SET (title, customer, input, part, position) = "
+        "(excluded.title, excluded.customer, excluded.input, excluded.part, excluded.position) "
+        "WHERE part IS NULL OR position < excluded.position",
+        (event.call_id, event.capability, *_columns(value), record.partition or 0, record.offset),
+    )
+
+
+def add_run(db: Connection, view: RunView) -> None:
+    request, result = view.row.request, view.shown_result
+    if request.parent is not None:
+        return
+    if request.input is not None and time.time() - view.row.accepted_at > _EVENTS_ARE_SURE_SECONDS:
+        db.execute(
+            "INSERT INTO texts (id, capability, title, customer, input) VALUES (?, ?, ?, ?, ?) "
+            "ON CONFLICT DO NOTHING",
+            (view.id, view.capability, *_columns(request.shown_input)),
+        )
+    if labels := " ".join(labels_of(result and result.output).values()):
+        db.execute(
+            "INSERT INTO texts (id, capability, labels) VALUES (?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET labels = excluded.labels "
+            "WHERE labels IS NOT excluded.labels",
+            (view.id, view.capability, _spaced(labels)),
+        )
+
+
+def headline(db: Connection, run_id: str, capability: str) -> Headline:
+    query = "SELECT title, customer FROM texts WHERE id = ? AND capability = ?"
+    return Headline._make(db.execute(query, (run_id, capability)).fetchone() or (None, None))
+
+
+def forget_run(db: Connection, run: tuple[str, str]) -> None:
+    db.execute("DELETE FROM texts WHERE id = ? AND capability = ? AND part IS NULL", run)
+
+
+def prune(db: Connection, part: int, first: int) -> None:
+    """Of the events that Kafka has dropped."""
+    dropped = "part = ? AND position < ?"
+    has_run = "EXISTS (SELECT 1 FROM runs WHERE (id, capability) = (texts.id, texts.capability))"
+    db.execute(f"UPDATE texts SET part = NULL WHERE {dropped} AND {has_run}", (part, first))
+    db.execute(f"DELETE FROM texts WHERE {dropped}", (part, first))
+
+
+def query_for(words: str) -> str | None:
+    """For FTS5: each term must begin some word. In quotes, nothing in it is an operator."""
+    terms = [term for term in words.replace("\0", " ").split() if _WORD.search(term)][:MAX_TERMS]
+    return " ".join('"{}"*'.format(_spaced(term).replace('"', '""')) for term in terms) or None
+
+
+def _columns(value: Any) -> tuple[str | None, str | None, str]:
+    return *headline_of(value), _spaced("\n".join(_texts_in(value)))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(part)
+    elif not isinstance(value, bool | None):
+        yield str(value)
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
