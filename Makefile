@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale demo test test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint schemas lock
+.PHONY: setup bench bench-scale demo test test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -34,7 +34,7 @@ test: setup
 	$(BIN)/pytest -m "not full" $(IN_PARALLEL)
 
 # Needs the programs that .ci/run installs. Three brokers and their workers need both cores.
-test-full: setup .tools/smollm.gguf
+test-full: setup .tools/smollm.gguf .tools/console/.installed
 	$(BIN)/pytest -m full $(IN_PARALLEL) --ignore tests/chaos
 	$(BIN)/pytest -m full tests/chaos
 
@@ -84,6 +84,14 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs npm. `make lint-console FIX=--write` formats the files too.
+lint-console: .tools/console/.installed
+	.tools/console/node_modules/.bin/biome check --error-on-warnings $(FIX)
+
+.tools/console/.installed: Makefile
+	npm install --silent --ignore-scripts --prefix $(@D) @biomejs/biome@2.6.12 axe-core@4.14.1
+	@touch $@
 
 schemas: setup
 	$(BIN)/python -m scripts.write_schemas

@@ -36,18 +36,20 @@ def stand_in(prompt: Prompt) -> Completion:
     results = [json.loads(message.text) for message in prompt.messages if message.role == "tool"]
     # The latest that was named, so "How many are left?" needs the conversation's memory.
     named = re.findall("|".join(STOCK), " ".join(asked).lower())
-    match [tool.name for tool in prompt.tools], results:
-        case ["clerk", *_], _ if not named:
+    tools = {tool.name for tool in prompt.tools}
+    role = "master" if "clerk" in tools else "clerk" if "stock" in tools else "writer"
+    match role, results:
+        case "master", _ if not named:
             return Completion(text=_small_talk(asked))
-        case ["clerk", *_], []:
+        case "master", []:
             return _use("clerk", "I will ask the clerk.", task=f"Count the {named[-1]}s.")
-        case ["clerk", *_], [counted]:
+        case "master", [counted]:
             return _use("writer", f"The clerk says: {counted['answer']}", task=counted["answer"])
-        case ["clerk", *_], [*_, written]:
+        case "master", [*_, written]:
             return Completion(text=written["answer"])
-        case ["stock"], []:
+        case "clerk", []:
             return _use("stock", "Looking it up.", input=named[-1])
-        case ["stock"], [count]:
+        case "clerk", [count]:
             return Completion(text=f"We have {count} {named[-1]}s in stock.")
         case _:
             return Completion(text=f"Thank you for asking! {asked[-1]}")

@@ -20,10 +20,12 @@ class Headline(NamedTuple):
 def headline_of(value: Any) -> Headline:
     if isinstance(value, str):
         return Headline(_line(value), None)
-    # One level down too, as where a review's input holds its ticket.
-    parts = [value, *value.values()] if isinstance(value, dict) else []
-    objects = [part for part in parts if isinstance(part, dict)]
+    objects = _objects_in(value)
     return Headline(_first(objects, _TITLE_IN), _first(objects, _CUSTOMER_IN))
+
+
+def priority_of(value: Any) -> str | None:
+    return _first(_objects_in(value), ("priority",))
 
 
 def labels_of(output: Any) -> dict[str, str]:
@@ -38,6 +40,12 @@ def value_in(preview: str) -> Any:
         return from_json(preview.removesuffix("…"), allow_partial="trailing-strings")
     except ValueError:
         return None
+
+
+def _objects_in(value: Any) -> list[dict[str, Any]]:
+    """One level down too, as where a review's input holds its ticket."""
+    parts = [value, *value.values()] if isinstance(value, dict) else []
+    return [part for part in parts if isinstance(part, dict)]
 
 
 def _first(objects: list[dict[str, Any]], names: tuple[str, ...]) -> str | None:

@@ -35,7 +35,7 @@ service.workflow(the.review)(review_escalation)
 
 @service.workflow(answer, input=Topic("{namespace}.tickets"), key=lambda ticket: ticket.id)
 async def answer_ticket(ctx, ticket):
-    verb = ticket.text.partition(" ")[0]
+    verb = (ticket.body or "").partition(" ")[0]
     if verb == "ask":
         return {"reply": str(await ctx.ask("How many?", int, queue="numbers"))}
     if verb == "receive":
@@ -55,8 +55,16 @@ async def answer_ticket(ctx, ticket):
         )
         passage = the.Passage(heading="", text=ticket.text, score=1)
         hit = the.Hit(name="cards", title=ticket.text, score=1, passages=[passage])
-        escalation = the.Escalation(ticket=ticket, resolution=resolution, evidence=[hit])
+        likely = [the.Candidate(category=name, probability=0.4) for name in ("cards", "fees")]
+        escalation = the.Escalation(
+            ticket=ticket,
+            resolution=resolution,
+            evidence=[hit],
+            run_id=ctx.run_id,
+            candidates=likely,
+        )
         ctx.start(the.review, escalation, detach=True)
+        return {"reply": reply, "decision": "escalated"}
     return {"reply": reply}
 
 

@@ -15,7 +15,7 @@ from callmesh.views.questions import QuestionView
 from callmesh_gateway.actions import Attempt
 from callmesh_gateway.api.common import Asking, Body, Id, Limit, Mesh, Text, Wait
 from callmesh_gateway.gateway import Gateway
-from callmesh_gateway.headlines import headline_of
+from callmesh_gateway.headlines import headline_of, priority_of
 from callmesh_gateway.index.runs import question_of
 from callmesh_gateway.waiting import until
 
@@ -41,6 +41,7 @@ class QuestionSummary(BaseModel):
     deadline: float | None
     title: str | None = Field(description="Its context's subject, or start")
     customer: str | None = Field(description="Its context's requester")
+    priority: str | None = Field(description="Its context's")
     pending: list[str] = Field(description="Who has sent an answer that no worker has read")
 
 
@@ -138,7 +139,8 @@ def summaries_of(mesh: Gateway, db: Connection, ids: list[str]) -> list[Question
 def _about(mesh: Gateway, db: Connection, view: QuestionView) -> dict[str, Any]:
     answers = mesh.outcomes.newest(db, _MAX_PENDING, subject=view.row.id, action="answer")
     pending = [each.by for each in reversed(answers) if each.state == "pending"]
-    return view.as_json() | headline_of(view.row.context)._asdict() | {"pending": pending}
+    more = {"priority": priority_of(view.row.context), "pending": pending}
+    return view.as_json() | headline_of(view.row.context)._asdict() | more
 
 
 def _existing(mesh: Gateway, question_id: str) -> QuestionView:

@@ -18,8 +18,9 @@ const TONES = {
     "cancelling",
     "unconfirmed",
     "unknown",
+    "high",
   ],
-  bad: ["failed", "parked", "down", "rejected", "refused", "breaker open"],
+  bad: ["failed", "parked", "down", "rejected", "refused", "breaker open", "urgent"],
 };
 
 export const toneOf = (status) =>

@@ -4,10 +4,12 @@
 import { isUnderWay, latestIn } from "../core/actions.js";
 import { session } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { now } from "../core/format.js";
 import { hold, redraw } from "../core/screen.js";
 import { problem } from "./basics.js";
 
 const SETTLING_MILLISECONDS = 500;
+const REREADING_SECONDS = 1;
 const presses = new Set(); // the slots whose press is still being prepared, confirmed or sent
 
 /** Whatever the first click has put under the pointer, the second must not reach it. */
@@ -41,8 +43,7 @@ export function actionButton(
   { kind = "", label, name = text, shortcut, submits, isOff, allowsMany } = {},
 ) {
   const [failure, isSteady] = [failureIn(slot), hasSettled(`${slot} ${name}`)];
-  const isBusy = () =>
-    presses.has(slot) || isOff || (!allowsMany && isUnderWay(latestIn(slot) ?? {}));
+  const isBusy = () => presses.has(slot) || isOff || (!allowsMany && isOccupied(slot));
   async function onclick(event) {
     event.preventDefault();
     if (!isSteady || isBusy() || (submits && !event.currentTarget.form.reportValidity())) return;
@@ -69,6 +70,12 @@ export function actionButton(
     "aria-keyshortcuts": shortcut,
   };
   return h(`button.${kind}.${isBusy() ? "off" : ""}`, attributes, text);
+}
+
+/** Just after an action is done, the page may still offer it, until that has been read again. */
+function isOccupied(slot) {
+  const action = latestIn(slot) ?? {};
+  return isUnderWay(action) || (action.state === "done" && now() - action.at < REREADING_SECONDS);
 }
 
 export function pressProblem(slot) {

@@ -1,6 +1,6 @@
 // Says how actions stand: beside their buttons, or else in a tray that every page has.
 
-import { actionsIn, allActions, change, isSettled, send } from "../core/actions.js";
+import { allActions, change, isSettled, latestIn, send } from "../core/actions.js";
 import { h } from "../core/dom.js";
 import { ago, counted, now, sentence } from "../core/format.js";
 import { live } from "../core/live.js";
@@ -23,9 +23,11 @@ const shown = new Set(); // the keys that the page has shown in this drawing
 
 /** The latest action in a slot, or why its last press came to nothing. */
 export function outcomeIn(slot) {
-  const action = actionsIn(slot).at(-1);
-  const failure = pressProblem(slot);
-  if (!action || failure) return failure;
+  const action = latestIn(slot);
+  return pressProblem(slot) || (action && outcomeOf(action));
+}
+
+export function outcomeOf(action) {
   shown.add(action.key);
   noteShown(action);
   return !(action.isSeen && action.state === "done") && line(action, action.verb);
@@ -38,32 +40,20 @@ export function tray() {
   for (const action of rest) if (action.state === "done") noteShown(action);
   const pending = rest.filter(({ state }) => state === "pending");
   const areMany = pending.length > MAX_PENDING_LISTED;
-  const item = (action) => {
-    const dismiss = h(
-      "button.quiet",
-      {
-        "aria-label": `Dismiss: ${action.about}`,
-        onclick: () => change(action.key, { isSeen: true }),
-      },
-      "Dismiss",
-    );
-    return line(action, [`${action.verb}: `, h("a", { href: action.href }, action.about)], dismiss);
-  };
+  const summary = `${counted(pending.length, "action")} of yours wait for a worker.`;
   return h(
     "section.tray",
     { "aria-label": "Your actions" },
-    rest.filter((action) => !areMany || action.state !== "pending").map(item),
-    areMany &&
-      h(
-        "div.outcome.busy",
-        badge("pending"),
-        h(
-          "a",
-          { href: "#/activity" },
-          `${counted(pending.length, "action")} of yours wait for a worker.`,
-        ),
-      ),
+    rest.filter((action) => !areMany || action.state !== "pending").map(trayItem),
+    areMany && h("div.outcome.busy", badge("pending"), h("a", { href: "#/activity" }, summary)),
   );
+}
+
+function trayItem(action) {
+  const { key, verb, about, href } = action;
+  const onclick = () => change(key, { isSeen: true });
+  const dismiss = h("button.quiet", { "aria-label": `Dismiss: ${about}`, onclick }, "Dismiss");
+  return line(action, [`${verb}: `, h("a", { href }, about)], dismiss);
 }
 
 /** What other people and other windows have asked, and no worker has read. `filter` is the API's. */
@@ -74,18 +64,13 @@ export function pendingElsewhere(filter) {
 }
 
 export const pendingNotices = (records, what) =>
-  records.map((each) =>
-    h(
-      "div",
-      { key: each.id },
-      notice(
-        badge("pending"),
-        ` ${each.by} asked to ${what(each)} ${ago(each.at)}. No worker has read that yet.`,
-      ),
-    ),
-  );
+  records.map((each) => {
+    const words = ` ${each.by} asked to ${what(each)} ${ago(each.at)}. No worker has read that yet.`;
+    return h("div", { key: each.id }, notice(badge("pending"), words));
+  });
 
 function line(action, title, ...more) {
+  const when = now() - action.at > 60 && h("span.soft", ` (${ago(action.at)})`);
   const mayResend = action.state === "unconfirmed" || action.state === "unknown";
   return h(
     `div.outcome.${toneOf(action.state)}`,
@@ -95,7 +80,7 @@ function line(action, title, ...more) {
       "data-state": action.state,
     },
     badge(action.state),
-    h("p", h("strong", title), " ", WORDS[action.state](action)),
+    h("p", h("strong", title), " ", WORDS[action.state](action), when),
     mayResend && actionButton(`again ${action.key}`, "Send again", () => send(action)),
     more,
   );

@@ -17,7 +17,7 @@ import { live } from "../core/live.js";
 import { hold } from "../core/screen.js";
 import { Stored } from "../core/storage.js";
 import { actionButton } from "../parts/buttons.js";
-import { outcomeIn } from "../parts/outcomes.js";
+import { outcomeIn, outcomeOf } from "../parts/outcomes.js";
 import { turn } from "./chat-turn.js";
 import { slotOf, steer } from "./steering.js";
 
@@ -28,11 +28,8 @@ const threads = new Stored("threads", 50); // the latest with each capability
 export function chat(name, query) {
   const thread = query.thread ?? threads.get(name)?.thread ?? `chat-${newKey()}`;
   const slot = `chat ${name} ${thread}`;
-  const sent = new Map(
-    actionsIn(slot)
-      .filter(isAccepted)
-      .map(({ key, body }) => [key, JSON.parse(body).text]),
-  );
+  const accepted = actionsIn(slot).filter(isAccepted);
+  const sent = new Map(accepted.map(({ key, body }) => [key, JSON.parse(body).text]));
   const known = query.thread ? query.runs : threads.get(name)?.runs;
   const ids = [...new Set([...(known?.split(",") ?? []), ...sent.keys()])]
     .filter(Boolean)
@@ -45,34 +42,17 @@ export function chat(name, query) {
   const turns = ids.map((id, number) =>
     h("div.turn", { key: id }, turn(sources[number], sent.get(id))),
   );
+  const nextThread = hold(`after ${thread}`, () => `chat-${newKey()}`);
+  const afresh = link(["try", name], { view: "chat", thread: nextThread });
   return h(
     "section.card",
     { key: thread },
-    log(
-      thread,
-      turns.length
-        ? turns
-        : h(
-            "p.soft",
-            `Say something to ${name}. What its sub-agents think and say appears as they work.`,
-          ),
-    ),
+    log(name, `${thread} ${ids.at(-1)}`, turns),
+    // Once the gateway has a message, its turn shows how it stands.
+    h("div.unseen", accepted.map(outcomeOf)),
     !isAccepted(latestIn(slot) ?? {}) && outcomeIn(slot),
     composer({ slot, name, thread, href }, open),
-    turns.length > 0 &&
-      h(
-        "p",
-        h(
-          "a.small",
-          {
-            href: link(["try", name], {
-              view: "chat",
-              thread: hold(`after ${thread}`, () => `chat-${newKey()}`),
-            }),
-          },
-          "Begin a new conversation",
-        ),
-      ),
+    turns.length > 0 && h("p", h("a.small", { href: afresh }, "Begin a new conversation")),
   );
 }
 
@@ -84,9 +64,9 @@ function remember(name, conversation, query) {
   return href;
 }
 
-/** It follows its text, unless the reader has scrolled back. */
-function log(thread, content) {
-  const place = hold(`place in ${thread}`, () => ({ top: 0, isFollowing: true }));
+/** It follows its text, unless the reader has scrolled back since the latest message. */
+function log(name, latest, turns) {
+  const place = hold(`place since ${latest}`, () => ({ top: 0, isFollowing: true }));
   function ondraw(element) {
     const isAtTheEnd =
       element.scrollHeight - element.scrollTop - element.clientHeight < NEAR_THE_END_PIXELS;
@@ -94,10 +74,11 @@ function log(thread, content) {
     if (place.isFollowing) element.scrollTop = element.scrollHeight;
     place.top = element.scrollTop;
   }
+  const hint = `Say something to ${name}. What its sub-agents think and say appears as they work.`;
   return h(
     "div.conversation",
     { role: "log", "aria-label": "Conversation", tabindex: 0, ondraw },
-    content,
+    turns.length ? turns : h("p.soft", hint),
   );
 }
 

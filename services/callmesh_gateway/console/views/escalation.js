@@ -38,7 +38,8 @@ export function escalation(asked) {
   const verb = !resolution.reply ? "Send" : reply.isEdited ? "Send your edit" : "Approve";
   const box = {
     ...reply.attributes,
-    rows: 12,
+    rows: 6,
+    ondraw: growToFit,
     maxlength: MAX_REPLY_CHARACTERS,
     readonly: answer.isSent,
     "aria-keyshortcuts": "e",
@@ -87,6 +88,11 @@ export function escalation(asked) {
     ],
     ending: () => ending(asked, reply),
   };
+}
+
+/** Nobody should approve the part of a reply that a scroll bar has hidden. */
+function growToFit(box) {
+  if (box.scrollHeight > box.clientHeight) box.style.height = `${box.scrollHeight + 4}px`;
 }
 
 const percent = (share) => `${Math.round(share * 100)}%`;

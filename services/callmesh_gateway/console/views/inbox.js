@@ -12,6 +12,7 @@ import { answerSlot } from "./answer.js";
 import { question } from "./question.js";
 
 const PAGE = 100;
+const PRESSING = ["high", "urgent"];
 const hasRoomForBoth = matchMedia("(min-width: 821px)");
 
 export function inbox({ id, query }) {
@@ -69,6 +70,7 @@ function list({ questions, queues }, chosen, filter) {
       h(
         "span.soft.small.clip",
         !isUnanswered(each) && [badge(each.pending.length ? "pending" : "answered"), " "],
+        PRESSING.includes(each.priority) && [badge(each.priority), " "],
         [each.customer ?? each.queue, ago(each.asked_at)].join(" · "),
       ),
     ],

@@ -32,6 +32,7 @@ export function causeOf({ capability, state, count, kind, message }) {
     return `${counted(count, "call")} to ${capability} ${FAILURES[kind] ?? "failed"}`;
   const records = `${counted(count, "record")}${capability ? ` for ${capability}` : ""}`;
   const [is, does] = count === 1 ? ["is", "does"] : ["are", "do"];
+  if (message.startsWith("the message")) return `${records} ${is} not one of callmesh's messages`;
   if (message.includes("not UTF-8")) return `${records} ${is} not in UTF-8`;
   if (message.includes("Invalid JSON")) return `${records} ${is} not JSON`;
   const what = {
@@ -51,10 +52,8 @@ export function handlers({ slot, title, href }, choose) {
     const question = plan.count
       ? `${verb} ${counted(plan.count, "dead letter")}?`
       : `There is nothing to ${verb.toLowerCase()}`;
-    if (
-      !(await confirmed(question, effects(title, plan), plan.count > 0 && `${verb} ${plan.count}`))
-    )
-      return;
+    const yes = plan.count > 0 && `${verb} ${plan.count}`;
+    if (!(await confirmed(question, effects(title, plan), yes))) return;
     await perform({
       slot,
       verb,
