@@ -19,7 +19,7 @@ State = Literal["pending", "done", "refused", "unknown"]
 SKEW_SECONDS = 1.0
 # An action's message is in Kafka well within this time of its record, if it ever is.
 _SENDING_SECONDS = 15.0
-_NO_WORD = "no worker has told of it, and it is not waiting in Kafka"
+_NO_WORD = "it is not waiting in Kafka, and no worker has said that it read it"
 _NOT_RECORDED = "the gateway that took it did not record outcomes"
 
 

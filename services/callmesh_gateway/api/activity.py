@@ -1,20 +1,29 @@
 """Who has done what, and what became of it."""
 
+from sqlite3 import Connection
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from callmesh_gateway.api.common import Limit, Mesh, Text, Who
+from callmesh_gateway.index import texts
+from callmesh_gateway.index.runs import question_of
 from callmesh_gateway.outcomes import Action
 
 router = APIRouter(tags=["people"])
+
+_MAX_TITLE_CHARACTERS = 200
 
 
 class Me(BaseModel):
     name: str
     role: Literal["read", "operator"]
     namespace: str
+
+
+class AuditEntry(Action):
+    title: str | None = Field(description="The run's key or subject, or the question, while known")
 
 
 @router.get("/me")
@@ -30,7 +39,22 @@ async def list_actions(
     action: Text = None,
     before: Annotated[int, Query(ge=0, lt=2**63, description="A `position`")] = 2**62,
     limit: Limit = 100,
-) -> list[Action]:
+) -> list[AuditEntry]:
     """Who has asked any gateway to do what, newest first, and how each stands."""
     wanted = {"subject": subject, "key": key, "action": action}
-    return await mesh.read(lambda db: mesh.outcomes.newest(db, limit, before, **wanted))
+
+    def read(db: Connection) -> list[AuditEntry]:
+        found = mesh.outcomes.newest(db, limit, before, **wanted)
+        return [AuditEntry(**dict(each), title=_title_of(db, each)) for each in found]
+
+    return await mesh.read(read)
+
+
+def _title_of(db: Connection, action: Action) -> str | None:
+    subject, capability = action.subject or "", action.capability or ""
+    if action.action == "answer":
+        question = question_of(db, subject)
+        return question.row.text[:_MAX_TITLE_CHARACTERS] if question else None
+    query = "SELECT key FROM runs WHERE id = ? AND capability = ?"
+    (key,) = db.execute(query, (subject, capability)).fetchone() or (None,)
+    return key or texts.headline(db, subject, capability).title

@@ -19,6 +19,7 @@ class Waiting(BaseModel):
     service: str
     sent_at: float
     run_id: str | None = Field(description="Null for a record of an input topic")
+    name: str | None = Field(description="Its input's `id`, such as a ticket's")
     title: str | None
     customer: str | None
     input: str = Field(description="JSON text, cut to 2 kB")
@@ -68,8 +69,12 @@ async def show_backlog(
         is_exact=not sample.unread.beyond,
         capabilities=sample.backlogs,
         matching=len(found),
-        requests=[
-            Waiting(**each._asdict(), **headline_of(value_in(each.input))._asdict())
-            for each in found[:limit]
-        ],
+        requests=[_waiting(each) for each in found[:limit]],
     )
+
+
+def _waiting(request: UnreadRequest) -> Waiting:
+    value = value_in(request.input)
+    name = value.get("id") if isinstance(value, dict) else None
+    shown = str(name) if isinstance(name, str | int) else None
+    return Waiting(**request._asdict(), **headline_of(value)._asdict(), name=shown)

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from bisect import bisect
 from collections import Counter
+from itertools import accumulate
 from sqlite3 import Connection
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
@@ -19,6 +21,11 @@ router = APIRouter(tags=["overview"])
 _BUCKETS = 60
 # Percentiles come from the latest so many runs of each bucket.
 _MAX_DURATIONS = 1000
+
+
+class Duration(NamedTuple):
+    seconds: float
+    runs: float  # that it stands for, in a bucket with too many to look at
 
 
 class Bucket(BaseModel):
@@ -49,6 +56,8 @@ class Counts(BaseModel):
 class Overview(BaseModel):
     bucket_seconds: float
     buckets: list[Bucket]
+    median_seconds: float | None = Field(description="As in a bucket, of them all")
+    p95_seconds: float | None
     capabilities: list[Agent]
     calls: list[tuple[str, str]] = Field(description="Who has called whom in the last day")
     backlog: dict[str, int] = Field(description="Requests that no worker has read, by service")
@@ -94,11 +103,12 @@ async def show_overview(
     width = minutes * 60 / _BUCKETS
     first = (time.time() // width - _BUCKETS + 1) * width
 
-    def read(db: Connection) -> list[Bucket]:
+    def read(db: Connection) -> tuple[list[Bucket], list[float | None]]:
         people = PeoplesTime(db, first)
-        return [_bucket(db, first + n * width, width, people) for n in range(_BUCKETS)]
+        found = [_bucket(db, first + n * width, width, people) for n in range(_BUCKETS)]
+        return [each for each, _ in found], _percentiles([d for _, some in found for d in some])
 
-    buckets, sample = await asyncio.gather(mesh.read(read), mesh.sampler.fresh())
+    (buckets, (median, p95)), sample = await asyncio.gather(mesh.read(read), mesh.sampler.fresh())
     for at, unread, queued, oldest_wait in [
         *mesh.sampler.history,
         *([sample.point] if sample else []),
@@ -116,25 +126,37 @@ async def show_overview(
     return Overview(
         bucket_seconds=width,
         buckets=buckets,
+        median_seconds=median,
+        p95_seconds=p95,
         capabilities=[*agents_of(mesh, mesh.registry.directory.serving())],
         calls=[(caller, callee) for caller, callee in edges],
         backlog=of_service,
     )
 
 
-def _bucket(db: Connection, at: float, width: float, people: PeoplesTime) -> Bucket:
+def _bucket(
+    db: Connection, at: float, width: float, people: PeoplesTime
+) -> tuple[Bucket, list[Duration]]:
     within, span = (
         "FROM runs WHERE ended_at >= ? AND ended_at < ? AND parent IS NULL",
         (at, at + width),
     )
     totals = db.execute(
         "SELECT total(status = 'completed') AS completed, total(status = 'failed') AS failed, "
-        f"total(tokens) AS tokens, total(usd) AS usd {within}",
+        f"total(tokens) AS tokens, total(usd) AS usd, count(*) AS ended {within}",
         span,
     ).fetchone()
     latest = f"SELECT id, tried_at, ended_at {within} ORDER BY ended_at DESC LIMIT {_MAX_DURATIONS}"
-    bucket = Bucket(at=at, **totals)
-    if seconds := sorted(people.without(*run) for run in db.execute(latest, span)):
-        bucket.median_seconds = seconds[len(seconds) // 2]
-        bucket.p95_seconds = seconds[len(seconds) * 95 // 100]
-    return bucket
+    seconds = [people.without(*run) for run in db.execute(latest, span)]
+    durations = [Duration(each, totals["ended"] / len(seconds)) for each in seconds]
+    median, p95 = _percentiles(durations)
+    return Bucket(at=at, **totals, median_seconds=median, p95_seconds=p95), durations
+
+
+def _percentiles(durations: list[Duration]) -> list[float | None]:
+    """The median, and the 95th."""
+    ordered = sorted(durations)
+    sums = list(accumulate(each.runs for each in ordered))
+    return [
+        ordered[bisect(sums, share * sums[-1])].seconds if sums else None for share in (0.5, 0.95)
+    ]

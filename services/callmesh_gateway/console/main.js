@@ -5,7 +5,7 @@ import { h } from "./core/dom.js";
 import { onKey } from "./core/keyboard.js";
 import { here } from "./core/links.js";
 import { once } from "./core/live.js";
-import { mount, redraw } from "./core/screen.js";
+import { drawNow, mount } from "./core/screen.js";
 import { empty } from "./parts/basics.js";
 import { ignoreSecondClick } from "./parts/buttons.js";
 import { confirmation, decide } from "./parts/confirm.js";
@@ -48,7 +48,7 @@ function frame() {
   const content = h("div.stack.page", { key: name }, pageFor(name));
   return [
     menu(PAGES, name),
-    h("main", { tabindex: -1 }, warnings(), content),
+    h("main", { tabindex: -1 }, h("div.stack.warnings", warnings()), content),
     tray(),
     confirmation(),
   ];
@@ -70,7 +70,7 @@ function onNavigation() {
   decide(false);
   document.querySelector("main").focus({ preventScroll: true });
   scrollTo(0, 0);
-  redraw();
+  drawNow(); // or the last page's buttons would stand under the new address
 }
 
 addEventListener("click", ignoreSecondClick, { capture: true });

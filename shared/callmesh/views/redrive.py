@@ -104,7 +104,8 @@ class Planner:
         if action == "discard":
             return "leaves the list", []
         if call is None:
-            return f"sends it to {about.topic} again", [self._resend(letter, corrected)]
+            effect = "sends it to {} again" if corrected is None else "sends the correction to {}"
+            return effect.format(about.topic), [self._resend(letter, corrected)]
         if call.run_id is None:
             return f"calls {about.capability} again", [self._call_again(letter)]
         raise _Refused(self._why_closed(about.service, call))

@@ -26,6 +26,8 @@ export function mount(root, view) {
   draw();
 }
 
+export const drawNow = () => draw();
+
 /** Soon, so that a burst of tokens costs one drawing. */
 export function redraw() {
   timer ??= setTimeout(() => draw(), 30);

@@ -5,22 +5,23 @@ import { sentence } from "../core/format.js";
 import { link } from "../core/links.js";
 import { live } from "../core/live.js";
 import { notice, problem } from "./basics.js";
+import { counts } from "./lists.js";
 
 const MAX_SHOWN = 3;
 
 export const capabilities = () => live("capabilities", {}, { seconds: 3 });
+
+/** A gateway that is cut off from Kafka hears from no worker, which says nothing of the workers. */
+export const healthOf = ({ status }) =>
+  status === "down" && !counts().data?.is_current ? "unknown" : status;
 
 /** Null if it is serving, or if that is not known yet. */
 export function whyIdle(name) {
   const { data } = capabilities();
   const found = data?.find((each) => each.name === name);
   if (!found) return data ? `No service offers ${name}.` : null;
-  return (
-    {
-      paused: `${name} is paused.`,
-      down: `No worker of ${found.service} is running, so ${name} cannot go on.`,
-    }[found.status] ?? null
-  );
+  const down = `No worker of ${found.service} is running, so ${name} cannot go on.`;
+  return { paused: `${name} is paused.`, down }[healthOf(found)] ?? null;
 }
 
 /** For the calls at the tips of an open run's tree. */

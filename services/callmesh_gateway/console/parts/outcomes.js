@@ -8,6 +8,7 @@ import { badge, notice, toneOf } from "./basics.js";
 import { actionButton, pressProblem } from "./buttons.js";
 
 const READING_SECONDS = { done: 5, refused: 3 };
+const NEWS_SECONDS = 0.3;
 const MAX_PENDING_LISTED = 2;
 const WORDS = {
   sending: () => "Sending…",
@@ -29,13 +30,16 @@ export function outcomeIn(slot) {
 
 export function outcomeOf(action) {
   shown.add(action.key);
+  action.wasShownDone ||= action.state === "done" && !document.hidden;
   noteShown(action);
   return !(action.isSeen && action.state === "done") && line(action, action.verb);
 }
 
 /** Draw it after the page. A refusal stays until it has been read there, or is dismissed. */
 export function tray() {
-  const rest = allActions().filter(({ key, isSeen }) => !isSeen && !shown.has(key));
+  const rest = allActions().filter(
+    (each) => !each.isSeen && !each.wasShownDone && !shown.has(each.key),
+  );
   shown.clear();
   for (const action of rest) if (action.state === "done") noteShown(action);
   const pending = rest.filter(({ state }) => state === "pending");
@@ -78,12 +82,18 @@ function line(action, title, ...more) {
       key: action.key,
       role: action.state === "refused" ? "alert" : "status",
       "data-state": action.state,
+      // The buttons may be at the very edge of the screen.
+      ondraw: (element) => now() - action.at < NEWS_SECONDS && reveal(element),
     },
     badge(action.state),
     h("p", h("strong", title), " ", WORDS[action.state](action), when),
     mayResend && actionButton(`again ${action.key}`, "Send again", () => send(action)),
     more,
   );
+}
+
+function reveal(element) {
+  if (!element.closest(".tray, .unseen")) element.scrollIntoView({ block: "nearest" });
 }
 
 function noteShown(action) {

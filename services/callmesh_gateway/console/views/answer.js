@@ -20,10 +20,10 @@ export function answering(question, about) {
   return {
     /** Whether an answer from this tab is with the mesh. */
     isSent,
-    outcomes: [
-      outcomeIn(slot),
-      question.state === "open" && pendingNotices(others, () => "answer this"),
-    ],
+    outcome: outcomeIn(slot),
+    /** For the top of the page, so that nobody writes a reply for nothing. */
+    warning: question.state === "open" && pendingNotices(others, () => "answer this"),
+    isTaken: isSent || others.length > 0,
     comment: field(
       "Comment (optional)",
       h("input", { ...comment.attributes, maxlength: 500, readonly: isSent }),

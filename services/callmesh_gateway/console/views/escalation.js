@@ -36,6 +36,8 @@ export function escalation(asked) {
     );
   }
   const verb = !resolution.reply ? "Send" : reply.isEdited ? "Send your edit" : "Approve";
+  const target = `ticket ${ticket.id}${ticket.requester ? `, to ${ticket.requester}` : ""}`;
+  const effect = `${verb} posts this reply on ${target}. Reject posts nothing.`;
   const box = {
     ...reply.attributes,
     rows: 6,
@@ -47,8 +49,7 @@ export function escalation(asked) {
   return {
     answer,
     title: ticket.subject || `Ticket ${ticket.id}`,
-    lead:
-      resolution.reason && h("p.prose", h("span.soft", "Why it needs you: "), resolution.reason),
+    lead: resolution.reason && reasons(resolution.reason),
     facts: {
       Ticket: h("a", { href: link(["runs"], { search: ticket.id }) }, ticket.id),
       Customer: ticket.requester,
@@ -69,28 +70,33 @@ export function escalation(asked) {
       answer.button(verb, ruling, MAIN),
       answer.button("Reject", () => withCategory({ action: "reject" }), { kind: "danger" }),
     ],
-    help: [
-      h(
-        "p.soft.small",
-        `${verb} posts this reply to the customer. Reject posts nothing, and leaves the ticket open in the helpdesk.`,
-      ),
-      h(
-        "p.soft.small.wide",
-        h("kbd", "e"),
-        " edit, ",
-        h("kbd", "c"),
-        " category, ",
-        h("kbd", "Ctrl+Enter"),
-        " send, ",
-        h("kbd", "Esc"),
-        " leave the box",
-      ),
-    ],
+    help: [h("p.soft.small", effect), keys()],
     ending: () => ending(asked, reply),
   };
 }
 
-/** Nobody should approve the part of a reply that a scroll bar has hidden. */
+function keys() {
+  const hints = { e: "edit", c: "category", "Ctrl+Enter": "send", Esc: "leave the box" };
+  return h(
+    "p.row.soft.small.wide",
+    Object.entries(hints).map(([key, use]) => h("span", h("kbd", key), ` ${use}`)),
+  );
+}
+
+/** Triage joins them with semicolons, and one of them has a semicolon of its own. */
+function reasons(joined) {
+  const each = String(joined).split(/; (?!an answer needs)/);
+  return h(
+    "div",
+    h("h3", "Why it needs you"),
+    h(
+      "ul",
+      each.map((text) => h("li", sentence(text))),
+    ),
+  );
+}
+
+/** Nobody should approve the part of a reply that a scroll bar has hidden. For older browsers. */
 function growToFit(box) {
   if (box.scrollHeight > box.clientHeight) box.style.height = `${box.scrollHeight + 4}px`;
 }
@@ -98,10 +104,10 @@ function growToFit(box) {
 const percent = (share) => `${Math.round(share * 100)}%`;
 
 function evidence({ ticket, evidence, earlier = [] }) {
-  const article = ({ name, title, passages = [] }) =>
+  const article = ({ title, passages = [] }) =>
     h(
       "details",
-      h("summary", `${title} `, h("span.soft.small", name)),
+      h("summary", title),
       passages.map(({ text }) => h("p.prose.soft.small.passage", text)),
     );
   return [
@@ -113,10 +119,7 @@ function evidence({ ticket, evidence, earlier = [] }) {
           reason && h("p.soft.small", `Escalated: ${reason}`),
         ]),
       ),
-    card(
-      "The customer wrote",
-      h("p.prose.message", { tabindex: 0 }, ticket.body || ticket.subject),
-    ),
+    card("The customer wrote", h("p.prose.message", ticket.body || ticket.subject)),
     evidence.length > 0 && card("Articles found", evidence.map(article)),
   ];
 }
@@ -155,22 +158,16 @@ function ending(asked, reply) {
   const text =
     ruling && ruling.action !== "reject" && (ruling.reply ?? asked.context.resolution.reply);
   const review = live(path`runs/${asked.run_id}`, { capability: asked.capability }, { seconds: 1 });
+  const unposted = ruling
+    ? "Rejected: nothing was posted to the customer."
+    : "Nothing was posted to the customer.";
+  const unsent = reply.isEdited && reply.text !== ruling?.reply && reply.text;
+  // What became of it comes last, where the buttons were.
   return [
-    text
-      ? whenRead(review, posting)
-      : notice(
-          ruling
-            ? "Rejected: nothing was posted to the customer."
-            : "Nothing was posted to the customer.",
-          withdrawal(review.data),
-        ),
-    ruling?.category && h("p", `The category was corrected to ${ruling.category}.`),
     text && h("p.prose.draft", text),
-    reply.isEdited &&
-      reply.text !== ruling?.reply && [
-        h("h3", "Your text, which was not sent"),
-        h("p.prose.draft", reply.text),
-      ],
+    unsent && [h("h3", "Your text, which was not sent"), h("p.prose.draft", unsent)],
+    ruling?.category && h("p", `The category was corrected to ${ruling.category}.`),
+    text ? whenRead(review, posting) : notice(unposted, withdrawal(review.data)),
   ];
 }
 

@@ -9,6 +9,7 @@ import { badge, card, empty, toneOf } from "../parts/basics.js";
 import { actionButton } from "../parts/buttons.js";
 import { confirmed } from "../parts/confirm.js";
 import { graph } from "../parts/graph.js";
+import { healthOf } from "../parts/hold-ups.js";
 
 const EFFECTS = {
   Pause:
@@ -28,7 +29,8 @@ export function map({ capabilities, calls }, backlogs) {
     capabilities.filter((each) => each.breaker_open).map((each) => each.name),
   );
   const nodes = capabilities.map(({ name, service, status }) => {
-    const health = status === "serving" && tripped.has(name) ? "breaker open" : status;
+    const health =
+      status === "serving" && tripped.has(name) ? "breaker open" : healthOf({ status });
     const { unread = 0, queued = 0 } = backlogs[name] ?? {};
     const title = h("strong.clip", h("a", { href: link(["try", name]), title: name }, name));
     const about = h(

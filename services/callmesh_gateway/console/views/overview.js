@@ -26,7 +26,7 @@ export function overview({ query: { minutes = "15" } }) {
     heading("Overview", span),
     openRuns(counts().data?.open_runs),
     whenRead(figures, (data) => [
-      h("div.charts", pastTiles(data.buckets), waitingTiles(data.buckets, backlog)),
+      h("div.charts", pastTiles(data), waitingTiles(data.buckets, backlog)),
       map(data, backlog?.capabilities ?? {}),
       waits(backlog?.capabilities ?? {}),
     ]),
@@ -49,9 +49,9 @@ function openRuns(byStatus) {
   );
 }
 
-function pastTiles(buckets) {
+function pastTiles({ buckets, median_seconds, p95_seconds }) {
   const sum = (name) => buckets.reduce((total, bucket) => total + bucket[name], 0);
-  const timed = buckets.findLast((bucket) => bucket.median_seconds != null);
+  const latency = `median, and 95% in ${duration(p95_seconds)}, without waits for people`;
   const inMoney = sum("usd") > 0;
   return [
     tile(
@@ -66,8 +66,8 @@ function pastTiles(buckets) {
     ),
     tile(
       "Latency",
-      duration(timed?.median_seconds),
-      timed ? `median at ${clock(timed.at)}, without waits for people` : "no run has ended",
+      duration(median_seconds),
+      median_seconds == null ? "no run has ended" : latency,
       chart(
         buckets,
         { faint: (b) => b.p95_seconds, "": (b) => b.median_seconds },

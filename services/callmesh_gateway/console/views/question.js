@@ -18,35 +18,33 @@ const ENDINGS = {
 
 /** `neighboursOf` gives the addresses `{all, previous, next}` for a question. */
 export function question(id, neighboursOf) {
-  const content = whenRead(live(path`inbox/${id}`), (asked) => {
-    const around = neighboursOf(asked);
-    const kind = (isEscalation(asked) ? escalation : plain)(asked);
-    const { isSent, outcomes } = kind.answer;
-    const isOpen = asked.state === "open";
-    const moveOn = (isSent || !isOpen) && onward(around, isSent);
-    return [
-      steps(around),
-      h(
-        "section.card",
-        h("h2.prose.subject", kind.title),
-        kind.lead,
-        facts({ ...kind.facts, ...about(asked) }),
-      ),
-      h(
-        "div.columns",
-        kind.evidence && h("div.stack", kind.evidence),
-        h(
-          "div.stack",
-          isOpen
-            ? answerForm(kind.controls, kind.answer.comment, h("div.row", kind.buttons), kind.help)
-            : closed(asked, kind),
-          outcomes,
-          moveOn,
-        ),
-      ),
-    ];
-  });
+  const content = whenRead(live(path`inbox/${id}`), (asked) => sheet(asked, neighboursOf(asked)));
   return h("div.stack.question", { key: id }, content);
+}
+
+function sheet(asked, around) {
+  const kind = (isEscalation(asked) ? escalation : plain)(asked);
+  const { isSent, isTaken, outcome, warning, comment } = kind.answer;
+  const isOpen = asked.state === "open";
+  const summary = [
+    h("h2.prose.subject", kind.title),
+    kind.lead,
+    facts({ ...kind.facts, ...about(asked) }),
+  ];
+  const reply = [
+    isOpen
+      ? answerForm(kind.controls, comment, h("div.row", kind.buttons), !isTaken && kind.help)
+      : closed(asked, kind),
+    isOpen && isTaken && !isSent && h("p.soft", "Someone else's answer is waiting for a worker."),
+    outcome,
+    (isTaken || !isOpen) && onward(around, isSent),
+  ];
+  return [
+    steps(around),
+    warning,
+    h("section.card", summary),
+    h("div.columns", kind.evidence && h("div.stack", kind.evidence), h("div.stack", reply)),
+  ];
 }
 
 function steps({ all, previous, next }) {

@@ -111,7 +111,7 @@ const COLUMNS = {
             { href: runLink(run.run_id, run.capability) },
             run.key ?? run.run_id,
           )
-        : h("span", "A new record"),
+        : h("span", run.name ?? "A new record"),
       h("span.soft.small", ` ${run.capability}`),
       h("p.clip", { title: run.title }, run.title ?? run.input),
     ),
