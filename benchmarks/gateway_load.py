@@ -100,13 +100,19 @@ async def measure_tokens(url: str) -> None:
 
 
 def ended_runs(settings: Settings) -> Iterator[Record]:
-    """Rows as a worker writes them. Running so many would measure the workers."""
-    now = time.time()
+    """Rows and first events as a worker writes them. Running so many would measure the workers."""
+    now, chance = time.time(), random.Random(1)
     for number in range(RUNS):
         request = Request(capability="outer", call_id=digest(number), key=f"T-{number}")
         began = now - 3600 * (1 - number / RUNS)
         times = {"accepted_at": began, "ended_at": began + 0.2, "expires_at": now + 86_400}
-        row = RunRow(request=request, order=number, outcome=Outcome(output="x" * 500), **times)
+        outcome = Outcome(output={"decision": "answered", "reply": "x" * 500})
+        row = RunRow(request=request, order=number, outcome=outcome, **times)
+        words = " ".join(f"word{chance.randrange(5000)}" for _ in range(50))
+        ticket = json.dumps({"requester": f"c{number}@example.com", "body": words})
+        yield Event.about(request, "called", "supervisor", began, input=ticket).record(
+            settings.topics, 1
+        )
         key = row_key("run", "outer", request.call_id).encode()
         yield Record(settings.topics.of("supervisor", "state"), 0, key, row.encode())
 
@@ -115,13 +121,15 @@ def measure_runs(settings: Settings, url: str) -> None:
     began, chance = time.monotonic(), random.Random(1)
     send_once(Clients(settings), ended_runs(settings))
     with httpx.Client(base_url=url, timeout=120) as http:
-        while not http.get("/runs", params={"search": f"T-{RUNS - 1}"}).json()["runs"]:
+        while not http.get("/runs", params={"words": f"c{RUNS - 1}@example.com"}).json()["runs"]:
             time.sleep(0.5)
         print(f"{RUNS:,} runs were written and indexed in {time.monotonic() - began:.0f} s")
         for what, path in (
             ("The list", "/runs?"),
             ("One ticket", "/runs?search=T-{}"),
             ("A search that matches all", "/runs?search=T-"),
+            ("One customer", "/runs?words=c{}@example.com"),
+            ("A decision that all have", "/runs?words=answered"),
             ("By a status that all have", "/runs?status=completed"),
             ("By a capability that none has", "/runs?capability=inner"),
             ("The overview", "/overview?"),
