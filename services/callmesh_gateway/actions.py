@@ -1,18 +1,23 @@
-"""Takes operators' actions: each is recorded before it is sent, and sent once for each key."""
+"""Takes operators' actions, and records them and their outcomes.
+
+An action with an idempotency key is recorded in the transaction that sends its message. So a second
+try that finds the record knows that the message is in Kafka, and one that finds none can send it.
+"""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from callmesh.errors import BrokerUnreachable, SetupError
+from callmesh.kafka.operations import send_atomically
 from callmesh.operator_client import OperatorClient
-from callmesh.protocol.audit import OUTCOME, ActionTag, Audit
+from callmesh.protocol.audit import OUTCOME, ActionTag, Audit, with_tag
 from callmesh.protocol.records import Record
 from callmesh.settings import Settings
 from callmesh_gateway.access import User
@@ -20,9 +25,12 @@ from callmesh_gateway.index import actions
 from callmesh_gateway.index.actions import Verdict
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.outcomes import Action, Outcomes, verdict_of
-from callmesh_gateway.waiting import until
+from callmesh_gateway.waiting import on_kafka, until
+
+log = logging.getLogger("callmesh.gateway")
 
 _INDEXING_SECONDS = 2.0
+_MAX_USES = 100  # of one key for one thing, by different tokens
 _SETTLE_SECONDS = 2.0
 _SETTLED_AT_ONCE = 2000
 _NEWEST = 2**62
@@ -46,13 +54,9 @@ class Attempt:
     is_recorded: bool = False
 
     @property
-    def is_repeat(self) -> bool:
-        """If not, it must be sent. One that never reached a worker goes again, under its id."""
-        return self.earlier is not None and self.earlier.state != "unknown"
-
-    @property
-    def tag(self) -> ActionTag:
-        return ActionTag(id=self.id, capability=self.audit.capability)
+    def recorded_id(self) -> str:
+        """Under which the outcome will be found."""
+        return self.id if self.is_recorded or self.earlier is None else self.earlier.id or self.id
 
 
 class Actions:
@@ -63,7 +67,7 @@ class Actions:
         self._operator = operator
         self._database = database
         self._outcomes = outcomes
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
     async def attempt(
@@ -75,11 +79,10 @@ class Actions:
         detail: str | None = None,
     ) -> AsyncIterator[Attempt]:
         """Tries with one key take turns, and each ends only once the next would find its record."""
-        new_id = uuid.uuid4().hex[:24]
-        async with self.turn(f"key {asker.key or new_id}"):
+        action_id = uuid.uuid4().hex[:24]
+        async with self.lock(f"key {asker.key or action_id}"):
             about = {"capability": capability, "subject": subject}
-            earlier = self._earlier(asker, action, about)
-            action_id = (earlier and earlier.id) or new_id
+            earlier = self._earlier(asker, action, capability, subject)
             audit = Audit(
                 **about,
                 at=time.time(),
@@ -96,19 +99,32 @@ class Actions:
                 if attempt.is_recorded and asker.key:
                     await until(lambda: self.find(action_id), _INDEXING_SECONDS)
 
-    def turn(self, name: str) -> asyncio.Lock:
-        return self._turns.setdefault(name, asyncio.Lock())
+    def lock(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
-    async def record(self, attempt: Attempt, receipts: int | None = None) -> None:
+    async def record(self, attempt: Attempt) -> None:
+        """For an action that is sent at every try, as that does no harm."""
         if attempt.earlier is None:
-            attempt.audit.receipts = receipts
             await self._operator.send(self.record_of(attempt.audit))
             attempt.is_recorded = True
 
+    async def send(self, attempt: Attempt, message: Record) -> None:
+        """Records the action, and sends its message with a request for a receipt."""
+        attempt.audit.receipts = 1
+        tag = ActionTag(id=attempt.id, capability=attempt.audit.capability)
+        records = [self.record_of(attempt.audit), with_tag(message, tag)]
+        if attempt.audit.key is None:  # nobody can try it again, and a transaction is slower
+            for record in records:
+                await self._operator.send(record)
+        else:
+            await on_kafka(send_atomically, self._operator.inspector.cluster.clients, [records])
+        attempt.is_recorded = True
+
     async def settle(self, audit: Audit, verdict: Verdict) -> None:
-        changes = {"action": OUTCOME, "at": time.time(), "key": None, "receipts": None}
-        changes |= {"refused": verdict.refused, "detail": verdict.reason}
-        await self._operator.send(self.record_of(audit.model_copy(update=changes)))
+        about = audit.model_dump(include={"id", "by", "capability", "subject"})
+        refused, reason = verdict
+        outcome = Audit(**about, action=OUTCOME, at=time.time(), refused=refused, detail=reason)
+        await self._operator.send(self.record_of(outcome))
 
     def record_of(self, audit: Audit) -> Record:
         return Record(self._settings.topics.audit, 0, None, audit.encode())
@@ -130,10 +146,13 @@ class Actions:
         before = _NEWEST
         while True:
             await asyncio.sleep(_SETTLE_SECONDS)
-            if is_current():  # or another gateway may have done it
+            if not is_current():  # it may not have read the outcomes that are already there
+                continue
+            try:
                 found, before = await asyncio.to_thread(self._unrecorded, before)
-                with suppress(BrokerUnreachable, SetupError):
-                    await asyncio.gather(*(self.settle(*each) for each in found))
+                await asyncio.gather(*(self.settle(*each) for each in found))
+            except Exception as error:
+                log.warning("outcomes are not being recorded: %s", error)
 
     def _unrecorded(self, before: int) -> tuple[list[tuple[Audit, Verdict]], int]:
         """One page of the open actions' outcomes, and where the next page begins."""
@@ -142,9 +161,16 @@ class Actions:
         found = [(audit, verdict) for _, audit in page if (verdict := verdict_of(db, audit))]
         return found, page[-1].position if len(page) == _SETTLED_AT_ONCE else _NEWEST
 
-    def _earlier(self, asker: Asker, action: str, about: dict[str, str | None]) -> Action | None:
+    def _earlier(
+        self, asker: Asker, action: str, capability: str | None, subject: str | None
+    ) -> Action | None:
         if asker.key is None:
             return None
         since = time.time() - self._settings.duplicate_window
-        found = self._outcomes.newest(self._database.db, 20, key=asker.key, action=action, **about)
-        return next((a for a in found if a.by == asker.user.name and a.at > since), None)
+        db, wanted = self._database.db, {"capability": capability, "subject": subject}
+        for each in self._outcomes.newest(db, _MAX_USES, key=asker.key, action=action, **wanted):
+            # A request about dead letters names neither, until they have been counted.
+            is_same = capability is None or each.subject == subject
+            if is_same and each.by == asker.user.name and each.at > since:
+                return each
+        return None

@@ -1,6 +1,7 @@
 """Samples what Kafka keeps no history of: how much work waits, and for how long."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from contextlib import suppress
@@ -8,13 +9,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, NoReturn
 
-from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.unread import read_unread
 from callmesh.protocol.registry import Registration
 from callmesh.views.backlog import Backlog, HoldUp, Unread, UnreadRequest, backlogs_of
 from callmesh_gateway.feed import Registry
 from callmesh_gateway.index.database import Database
+from callmesh_gateway.waiting import on_kafka
+
+log = logging.getLogger("callmesh.gateway")
 
 _SAMPLE_SECONDS = 10
 _POINTS_KEPT = 86_400 // _SAMPLE_SECONDS
@@ -79,12 +82,14 @@ class Sampler:
         while True:
             directory, began = self._registry.directory, time.monotonic()
             given = list(directory.registrations.values()), set(directory.paused)
-            took = 0.0
-            with suppress(BrokerUnreachable, SetupError):  # the chart then has a gap
-                self._note(await asyncio.to_thread(self._sample, *given))
-                took = time.monotonic() - began
+            try:
+                self._note(await on_kafka(self._sample, *given))
+                rest = min((time.monotonic() - began) * _RESTS_PER_SAMPLE, _SAMPLE_SECONDS)
+            except Exception as error:  # the chart then has a gap
+                log.warning("the backlog is not being counted: %s", error)
+                rest = _SAMPLE_SECONDS
             self._is_wanted.clear()
-            await asyncio.sleep(min(took * _RESTS_PER_SAMPLE, _SAMPLE_SECONDS) or _FRESH_SECONDS)
+            await asyncio.sleep(rest)
             await _wait(self._is_wanted, _SAMPLE_SECONDS)
 
     def _note(self, sample: Sample) -> None:

@@ -16,7 +16,6 @@ from starlette.exceptions import HTTPException
 from callmesh.core.outside import control_record
 from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS
 from callmesh.operator_client import OperatorClient
-from callmesh.protocol.audit import with_tag
 from callmesh.protocol.json_schema import check_against
 from callmesh.protocol.messages import Addressed, Cancel, Failure, Outcome, Result
 from callmesh.protocol.records import Record
@@ -148,6 +147,12 @@ class Gateway:
             return _still_indexing(progress, what)
         return None
 
+    def knows_every_key(self) -> bool:
+        """Whether the index has all the actions of the duplicate window."""
+        since, audit = time.time() - self.settings.duplicate_window, self.settings.topics.audit
+        unread = (gap for gap in gaps.every(self.database.db) if gap.place.topic == audit)
+        return self.feed.is_current and all(gap.time and gap.time < since for gap in unread)
+
     def run(self, run_id: str, capability: str | None = None) -> Run:
         # Asked first, since the index may become complete just after a look-up has failed.
         progress, doubt = self.progress(), self.why_it_may_lack("run")
@@ -259,11 +264,9 @@ class Gateway:
     ) -> None:
         """`message_for` may refuse, and so is not asked for a repeat, whose work may be done."""
         async with self.actions.attempt(asker, action, run.capability, run.id, detail) as attempt:
-            if attempt.is_repeat:
-                return
-            record = control_record(self.settings.topics, *self._home_of(run), message_for())
-            await self.actions.record(attempt, receipts=1)
-            await self.operator.send(with_tag(record, attempt.tag))
+            if attempt.earlier is None:
+                record = control_record(self.settings.topics, *self._home_of(run), message_for())
+                await self.actions.send(attempt, record)
 
     def _home_of(self, run: Run) -> tuple[str, int]:
         if run.view is not None:

@@ -9,6 +9,7 @@ from callmesh_gateway.conversation import SAID_IN
 _TITLE_IN = "subject", "title", *SAID_IN
 _CUSTOMER_IN = "requester", "customer", "email", "from", "user"
 _LABELS = "decision", "category", "priority"
+_RULINGS = {"approve": "approved", "edit": "edited", "reject": "rejected"}
 _MAX_CHARACTERS = 200
 
 
@@ -31,6 +32,9 @@ def priority_of(value: Any) -> str | None:
 def labels_of(output: Any) -> dict[str, str]:
     fields = output if isinstance(output, dict) else {}
     found = {name: _first([fields], (name,)) for name in _LABELS}
+    match fields:
+        case {"ruling": {"action": str(action)}}:  # of triage's review
+            found["decision"] = _RULINGS.get(action)
     return {name: text for name, text in found.items() if text}
 
 

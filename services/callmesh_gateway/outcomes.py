@@ -60,10 +60,8 @@ class Outcomes:
         sample = self._sample()
         if sample is None or sample.unread.beyond or sample.began_at < audit.at + _SENDING_SECONDS:
             return False
-        is_start = audit.action == "start"
-        if audit.id in sample.unread.actions or (
-            is_start and sample.requests_for(audit.subject or "")
-        ):
+        # A command for a run that has not begun is kept until it does.
+        if audit.id in sample.unread.actions or sample.requests_for(audit.subject or ""):
             return False
         return self._current_at() > sample.ended_at and gaps.progress(db) is None
 

@@ -22,7 +22,6 @@ from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.inspector import Inspector, Located, events_of
 from callmesh.kafka.reader import BEGINNING, Follower, Reader, read_all
 from callmesh.kafka.sender import Sender
-from callmesh.protocol.audit import ActionTag, with_tag
 from callmesh.protocol.events import Event
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.messages import (
@@ -231,20 +230,18 @@ class Client:
             view = await asyncio.to_thread(self._find_question, question)
         else:
             view = question._view
-        reply = await self._send_answer(view, outside.new_answer(view.row, value, by, comment))
+        record, reply = self._prepare_answer(view, outside.new_answer(view.row, value, by, comment))
+        await self._send(record)
         if failure := (await asyncio.shield(reply)).failure:
             raise AnswerRefused(failure.message)
 
-    async def _send_answer(
-        self, view: QuestionView, answer: Answer, tag: ActionTag | None = None
-    ) -> asyncio.Future[Outcome]:
-        """Returns once Kafka has it, with the worker's reply to come."""
+    def _prepare_answer(
+        self, view: QuestionView, answer: Answer
+    ) -> tuple[Record, asyncio.Future[Outcome]]:
         reply = self._waiting[answer.capability, answer.call_id] = self._loop.create_future()
         address = ReplyAddress(topic=self._replies.topic, partition=self._replies.partition)
         topics = self._settings.topics
-        record = outside.control_record(topics, view.service, view.partition, answer, address)
-        await self._send(with_tag(record, tag))
-        return reply
+        return outside.control_record(topics, view.service, view.partition, answer, address), reply
 
     def _find_question(self, question_id: str) -> QuestionView:
         with suppress(AnswerRefused):

@@ -12,7 +12,6 @@ from typing import Self
 from callmesh.client import Client
 from callmesh.core.state.directory import Directory
 from callmesh.kafka.inspector import Inspector
-from callmesh.protocol.audit import ActionTag
 from callmesh.protocol.messages import Answer, Outcome
 from callmesh.protocol.records import Record
 from callmesh.settings import Settings
@@ -36,11 +35,11 @@ class OperatorClient:
         """Returns once Kafka has the record."""
         await self.client._send(record)
 
-    async def send_answer(
-        self, view: QuestionView, answer: Answer, tag: ActionTag
-    ) -> asyncio.Future[Outcome]:
-        """Returns once Kafka has it, with the worker's reply to come."""
-        return await self.client._send_answer(view, answer, tag)
+    def prepare_answer(
+        self, view: QuestionView, answer: Answer
+    ) -> tuple[Record, asyncio.Future[Outcome]]:
+        """The record to send, and the worker's reply to come."""
+        return self.client._prepare_answer(view, answer)
 
 
 def last_heard(directory: Directory) -> dict[str, float]:

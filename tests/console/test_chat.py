@@ -45,6 +45,14 @@ def test_stop_keeps_what_was_said_and_what_is_being_typed_and_so_does_a_reload(v
     expect(page.locator(".bubble")).to_have_count(3)
 
 
+def test_the_same_words_twice_are_two_messages_even_while_the_first_is_unread(mesh, visit):
+    mesh.stop_worker()
+    page = visit("try/write?view=chat")
+    for _ in range(2):
+        say(page, "yes")
+    expect(page.get_by_role("log").get_by_text("No worker has read this request")).to_have_count(2)
+
+
 def test_it_scrolls_with_its_text_unless_the_reader_has_scrolled_back(mesh, visit):
     page, gate = (
         visit("try/write?view=chat", viewport={"width": 900, "height": 600}),
@@ -95,7 +103,9 @@ def test_it_says_when_the_model_is_down_and_when_it_has_given_up(rig, windows):
         rig.env["CALLMESH_MODEL"] = f"http://127.0.0.1:{model.server_port}/v1#small"
         page = windows.open(Mesh(rig, MASTER).api, "try/assistant?view=chat")
         say(page, "Hello?")
-        expect(page.get_by_text("chat is failing, and will be tried again")).to_contain_text("503")
+        expect(
+            page.get_by_text("The model (chat) is failing, and will be tried again")
+        ).to_contain_text("503")
         model.status = 401
         expect(page.get_by_text("There is no answer")).to_contain_text("401")
         model.shutdown()

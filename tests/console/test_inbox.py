@@ -74,6 +74,42 @@ def test_when_someone_else_answers_the_ticket_stays_and_so_does_the_text(mesh, v
     expect(page.get_by_text("Answered by on-call")).to_be_visible()
     expect(title(page)).to_have_text("First")
     expect(page.locator(".question")).to_contain_text("Your text, which was not sentMy long reply")
+    page.keyboard.type(" I have just checked")
+    page.keyboard.press("Control+Enter")
+    assert page.url.endswith(question)
+    page.keyboard.press("Escape")
+    page.keyboard.press("j")
+    expect(title(page)).to_have_text("Second")
+    assert [each["pending"] for each in open_questions(mesh)] == [[]]
+
+
+def test_a_lost_answer_cannot_be_sent_again_once_its_text_has_changed(mesh, visit):
+    run, _ = mesh.escalation()
+    page = visit("inbox")
+    page.route("**/answer?*", lambda route: route.abort(), times=1)
+    button(page, "Approve").click()
+    expect(button(page, "Send again")).to_be_visible()
+    page.get_by_label("Reply").fill("On second thoughts")
+    expect(button(page, "Send again")).to_have_count(0)
+    button(page, "Send your edit").click()
+    assert until(lambda: mesh.posted(run)) == "On second thoughts"
+    expect(button(page, "Send again")).to_have_count(0)
+
+
+def test_it_warns_of_a_follow_up_and_takes_the_text_to_the_new_question(mesh, visit):
+    run, question = mesh.escalation()
+    page = visit("inbox")
+    page.get_by_label("Reply").fill("My long reply")
+    mesh.stop_worker()
+    mesh.rig.produce("tickets", {"id": f"T-{run}", "body": "escalate Never mind"})
+    expect(page.get_by_text("Another message has come on this ticket")).to_be_visible()
+    # As triage does, when it reads that message.
+    mesh.api.post(f"/runs/{mesh.api.get(f'/inbox/{question}')['run_id']}/cancel")
+    expect(page.get_by_text("asked to cancel the run that asks this")).to_be_visible()
+    mesh.start_worker()
+    page.get_by_role("link", name="Take your text to the new question").click()
+    expect(page.locator("p.message")).to_have_text("escalate Never mind")
+    expect(page.get_by_label("Reply")).to_have_value("My long reply")
 
 
 def test_with_the_supervisor_stopped_an_answer_shows_as_pending_to_everyone(mesh, visit):
@@ -190,6 +226,7 @@ def test_it_works_from_the_keyboard_and_takes_a_corrected_category(mesh, visit):
     press("e")
     for _ in "category", "comment", "Approve", "Reject":
         press("Tab")
+    press("Control+Enter")  # approves nothing
     press("Enter")
     expect(page.get_by_text("Rejected: nothing was posted")).to_be_visible()
     answers = [mesh.api.get(f"/inbox/{question}")["answer"] for _, question in runs]

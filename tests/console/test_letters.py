@@ -68,6 +68,7 @@ def test_a_letter_that_is_not_utf_8_can_be_corrected(text, codec, choice, mesh, 
     page = visit(f"letters/{mesh.rejected(record.encode(codec))}")
     if choice:
         page.get_by_label("Encoding").select_option(choice)
+        page.reload()
     expect(page.get_by_label("Value")).to_have_value(record)
     redrive(page)
     (run,) = until(lambda: runs_with(mesh, text))

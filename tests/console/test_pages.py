@@ -236,7 +236,17 @@ def test_activity_has_each_outcome(visit, mesh):
     for verb in "pause", "pause", "resume":
         mesh.api.post(f"/runs/{run}/{verb}")
     told = ["done", "refusedThe run was already paused.", "done", "done"]
-    expect(visit(f"activity?subject={run}").locator("td[data-title=Outcome]")).to_have_text(told)
+    expect(visit(f"activity?run={run}").locator("td[data-title=Outcome]")).to_have_text(told)
+
+
+def test_who_did_what_to_a_ticket_has_its_answer_and_the_review_is_found_by_it(visit, mesh):
+    run, question = mesh.escalation(word := unique("word"))
+    mesh.api.post(f"/inbox/{question}/answer", {"value": {"action": "approve"}})
+    page = visit(f"runs/{run}")
+    page.get_by_role("link", name="Who did what").click()
+    expect(page.locator("td[data-title='Asked to']")).to_contain_text(["answer question", "start"])
+    go(page, f"runs?search=approved+{word}")
+    expect(page.locator("td .badge")).to_have_text(["completed", "approved"])
 
 
 def test_a_page_that_cannot_reach_the_gateway_says_how_old_it_is(visit, mesh):

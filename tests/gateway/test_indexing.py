@@ -92,7 +92,7 @@ async def test_new_runs_are_served_and_old_ones_wait_until_they_are_indexed(mesh
     mesh.commit(
         mesh.row("history", "run/c/old", run_row("old", "completed", at=then)),
         mesh.row("history", "question/q", question_row("q", "expired")),
-        mesh.audit("old", then),
+        *(mesh.audit("old", then) for _ in range(40)),
         mesh.event("old", "called", then),
         mesh.event("old", "ended", then),
         mesh.event("long", "called", then),
@@ -112,6 +112,9 @@ async def test_new_runs_are_served_and_old_ones_wait_until_they_are_indexed(mesh
         for key in "new", "old":
             options = {"json": {}, "headers": {"Idempotency-Key": key}}
             assert (await http.post("/api/capabilities/c/runs", **options)).status_code == 202
+        signal = {"json": {"name": "go"}, "headers": {"Idempotency-Key": "perhaps used"}}
+        refusal = await http.post("/api/runs/long/signals", **signal)
+        assert (refusal.status_code, "earlier use of that key" in refusal.text) == (503, True)
         now = time.time()
         mesh.commit(
             mesh.row("history", "run/c/new", run_row("new", "completed", at=now)),

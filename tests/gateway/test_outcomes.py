@@ -54,16 +54,28 @@ def test_an_answer_that_is_sent_again_gets_its_first_response(gateway):
     assert states(gateway, subject=question["id"]) == [("answer", "done"), ("answer", "refused")]
 
 
-def test_an_action_that_was_recorded_and_never_sent_is_unknown_and_can_be_sent_again(gateway, desk):
+def test_an_action_that_was_recorded_and_never_sent_is_unknown(gateway, desk):
     gateway.start("unsent", "receive")
     about = {"by": "on-call", "action": "cancel", "capability": "answer", "subject": "unsent"}
     began = until(lambda: gateway.get("/runs/unsent")["started_at"])
-    lost = Audit(**about, at=began - 60, id="lost", key="cancel it", receipts=1)
+    lost = Audit(**about, at=began - 60, id="lost", receipts=1)
     desk.produce("audit", lost.encode(), Audit(**about, at=began - 50).encode())
     until(lambda: states(gateway, subject="unsent", action="cancel") == [("cancel", "unknown")] * 2)
-    gateway.post("/runs/unsent/cancel", headers={"Idempotency-Key": "cancel it"})
+    gateway.post("/runs/unsent/cancel")
     assert gateway.result("unsent")["status"] == "cancelled"
-    until(lambda: states(gateway, key="cancel it") == [("cancel", "done")])
+    gateway.post("/runs/unsent/retry", {})
+    until(lambda: states(gateway, subject="unsent", action="retry") == [("retry", "done")])
+    gateway.post("/runs/unsent/cancel")
+
+
+def test_a_key_that_paused_a_run_can_pause_a_capability(gateway):
+    gateway.start("shared-key", "receive")
+    for path in "/runs/shared-key/pause", "/capabilities/answer/pause":
+        gateway.post(path, headers={"Idempotency-Key": "the same"})
+    status = gateway.get("/capabilities/answer")["status"]
+    gateway.post("/capabilities/answer/resume")
+    gateway.post("/runs/shared-key/cancel")
+    assert status == "paused"
 
 
 def test_operators_who_redrive_at_the_same_moment_send_each_record_once(gateway, desk):

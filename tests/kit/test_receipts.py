@@ -69,6 +69,20 @@ def test_each_command_is_taken_or_refused_as_things_stood_when_it_was_read(messa
     assert ask(desk, *messages) == refusals
 
 
+@pytest.mark.parametrize(
+    ("messages", "refusals"),
+    [
+        ([PAUSE, PAUSE], {"0": None, "1": "the run was already paused"}),
+        ([PAUSE, Cancel(**RUN)], {"0": "the run was cancelled before it began", "1": None}),
+    ],
+)
+def test_a_command_that_overtakes_its_run_has_its_receipt_when_that_comes(messages, refusals):
+    desk = Desk(wait_and_clean_up, key=lambda text: text, partitions=3)
+    assert None not in ask(desk, *messages)
+    desk.start("wait", "run")
+    assert receipts(desk.log) == refusals
+
+
 def test_a_retry_that_ends_at_once_is_refused():
     desk = Desk(wait_and_clean_up)
     desk.start("fail", "run")

@@ -1,5 +1,7 @@
 """Who has done what, and what became of it."""
 
+import heapq
+from itertools import chain
 from sqlite3 import Connection
 from typing import Annotated, Literal
 
@@ -7,7 +9,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from callmesh_gateway.api.common import Limit, Mesh, Text, Who
-from callmesh_gateway.index import texts
+from callmesh_gateway.index import actions, texts
 from callmesh_gateway.index.runs import question_of
 from callmesh_gateway.outcomes import Action
 
@@ -34,17 +36,20 @@ async def who_am_i(mesh: Mesh, user: Who) -> Me:
 @router.get("/audit")
 async def list_actions(
     mesh: Mesh,
-    subject: Text = None,
+    subject: Annotated[list[str] | None, Query(max_length=100, description="Any of these")] = None,
     key: Annotated[str | None, Query(max_length=1024, description="An Idempotency-Key")] = None,
     action: Text = None,
     before: Annotated[int, Query(ge=0, lt=2**63, description="A `position`")] = 2**62,
     limit: Limit = 100,
 ) -> list[AuditEntry]:
     """Who has asked any gateway to do what, newest first, and how each stands."""
-    wanted = {"subject": subject, "key": key, "action": action}
+    wanted = {"key": key, "action": action}
 
     def read(db: Connection) -> list[AuditEntry]:
-        found = mesh.outcomes.newest(db, limit, before, **wanted)
+        subjects: list[str | None] = [*set(subject or ())] or [None]
+        lists = (actions.newest(db, limit, before, subject=each, **wanted) for each in subjects)
+        entries = heapq.nlargest(limit, chain.from_iterable(lists), key=lambda each: each.position)
+        found = (mesh.outcomes.of(db, entry) for entry in entries)
         return [AuditEntry(**dict(each), title=_title_of(db, each)) for each in found]
 
     return await mesh.read(read)

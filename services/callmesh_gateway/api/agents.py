@@ -75,16 +75,16 @@ async def pause_or_resume(
     def is_so() -> bool:
         return (name in mesh.registry.directory.paused) == paused
 
-    async with mesh.actions.attempt(asker, action, name) as attempt, mesh.actions.turn(entry.key):
-        if attempt.is_repeat:
+    async with mesh.actions.attempt(asker, action, name) as attempt, mesh.actions.lock(entry.key):
+        if attempt.earlier and attempt.earlier.state in ("done", "refused"):
             return
-        was_so = is_so() and mesh.feed.is_current
+        was_so = is_so() and mesh.feed.is_current and attempt.earlier is None
         await mesh.actions.record(attempt)
         value = entry.encode() if paused else None
         await mesh.operator.send(
             Record(mesh.settings.topics.registry, 0, entry.key.encode(), value)
         )
-        # The registry is the mesh's word: every worker obeys it, including those that start later.
+        # No receipt is needed: every worker reads the registry, including those that start later.
         refusal = f"{name} was {'already' if paused else 'not'} paused" if was_so else None
-        await mesh.actions.settle(attempt.audit, Verdict(was_so, refusal))
+        await mesh.actions.settle(attempt.earlier or attempt.audit, Verdict(was_so, refusal))
         await until(is_so, _INDEXING_SECONDS)

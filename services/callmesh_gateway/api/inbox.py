@@ -100,9 +100,9 @@ async def answer_question(
     view = _existing(mesh, question_id)
     about = view.row.asker.capability, question_id, body.comment
     async with mesh.actions.attempt(asker, "answer", *about) as attempt:
-        reply = None if attempt.is_repeat else await _send(mesh, attempt, view, body)
+        reply = None if attempt.earlier else await _send(mesh, attempt, view, body)
     if reply is None:
-        earlier = await mesh.actions.outcome(attempt.id, wait)
+        earlier = await mesh.actions.outcome(attempt.recorded_id, wait)
         is_taken = earlier is not None and earlier.state in ("done", "refused")
         refusal = earlier.reason if earlier and is_taken else None
     else:  # unlike a receipt, this comes from a worker of any release
@@ -127,8 +127,9 @@ async def _send(
     except AnswerRefused as refusal:
         raise HTTPException(422, str(refusal)) from None
     answer.call_id = attempt.id
-    await mesh.actions.record(attempt, receipts=1)
-    return await mesh.operator.send_answer(view, answer, attempt.tag)
+    record, reply = mesh.operator.prepare_answer(view, answer)
+    await mesh.actions.send(attempt, record)
+    return reply
 
 
 def summaries_of(mesh: Gateway, db: Connection, ids: list[str]) -> list[QuestionSummary]:

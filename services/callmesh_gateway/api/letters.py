@@ -1,6 +1,6 @@
 """Dead letters."""
 
-import asyncio
+import math
 from sqlite3 import Connection
 from typing import Annotated, Any, Literal, Self
 
@@ -19,7 +19,7 @@ from callmesh_gateway.api.common import Asking, Body, Id, Limit, Mesh, Wait
 from callmesh_gateway.gateway import Gateway
 from callmesh_gateway.index.actions import letter_after
 from callmesh_gateway.outcomes import Action
-from callmesh_gateway.waiting import until
+from callmesh_gateway.waiting import on_kafka, until
 
 router = APIRouter(tags=["dead letters"])
 
@@ -154,21 +154,21 @@ async def handle_letters(
 ) -> Handling:
     """A letter is handled once, however many ask. With `dry_run`, it only counts."""
     async with mesh.actions.attempt(asker, action, detail=choice.reason) as attempt:
+        if attempt.earlier:  # finish what it left, but not the letters that it has led to
+            choice.until = min(choice.until or math.inf, attempt.earlier.at)
         # From Kafka and not the index, which may be a moment behind.
-        letters = await asyncio.to_thread(
-            lambda: list(filter(choice.has, mesh.inspector.letters()))
-        )
-        plans = await asyncio.to_thread(_plan, mesh, attempt, action, choice, letters)
-        if any(plan.records for plan in plans) and not (choice.dry_run or attempt.earlier):
+        letters = await on_kafka(lambda: list(filter(choice.has, mesh.inspector.letters())))
+        plans = await on_kafka(_plan, mesh, attempt, action, choice, letters)
+        if any(plan.records for plan in plans) and not choice.dry_run:
             attempt.audit.capability = letters[0].about.capability
             plans = await _carry_out(mesh, attempt, plans)
     was_sent = attempt.is_recorded or attempt.earlier is not None
     shown = sorted(plans, key=lambda plan: not plan.refused)[:_MAX_EFFECTS_SHOWN]
     return Handling(
-        count=0 if attempt.earlier else sum(bool(plan.records) for plan in plans),
+        count=sum(bool(plan.records) for plan in plans),
         refused=sum(plan.refused for plan in plans),
         effects=[Effect(id=p.letter_id, effect=p.effect, refused=p.refused) for p in shown],
-        action=await mesh.actions.outcome(attempt.id, wait) if was_sent else None,
+        action=await mesh.actions.outcome(attempt.recorded_id, wait) if was_sent else None,
     )
 
 
@@ -193,8 +193,8 @@ async def _carry_out(mesh: Gateway, attempt: Attempt, plans: list[Plan]) -> list
         audit.receipts = sum(plan.has_receipt for plan in todo)
         return [mesh.actions.record_of(audit)]
 
-    async with mesh.actions.turn("dead letters"):  # or our own tries would fence each other
-        plans = await asyncio.to_thread(carry_out, mesh.inspector.cluster, plans, announce)
+    async with mesh.actions.lock("dead letters"):  # or our own tries would fence each other
+        plans = await on_kafka(carry_out, mesh.inspector.cluster, plans, announce)
     if done := [plan.letter_id for plan in plans if plan.records]:
         attempt.is_recorded = True
         await until(lambda: _is_handled(mesh.database.db, done[-1]), _INDEXING_SECONDS)

@@ -1,6 +1,5 @@
 """What lies around a run: the runs and questions that belong with it, and its calls' values."""
 
-import asyncio
 from contextlib import closing
 from sqlite3 import Connection
 from typing import Annotated, Any, Literal
@@ -16,7 +15,8 @@ from callmesh.protocol.records import Place
 from callmesh_gateway.api.common import Mesh, TheRun
 from callmesh_gateway.api.inbox import QuestionSummary, summaries_of
 from callmesh_gateway.api.runs import RunSummary, summary_of
-from callmesh_gateway.index.asides import place_of_value
+from callmesh_gateway.index.side_events import place_of_value
+from callmesh_gateway.waiting import on_kafka
 
 router = APIRouter(tags=["runs"])
 
@@ -77,7 +77,7 @@ async def show_value(
     found = place_of_value(mesh.database.db, run.root, call or run.id, side, since, capability)
     if found:
         place = Place(mesh.settings.topics.events, found[0])
-        if event := await asyncio.to_thread(_event_at, mesh.inspector.cluster, place, found[1]):
+        if event := await on_kafka(_event_at, mesh.inspector.cluster, place, found[1]):
             return Value(value=event.data)
     if is_own and run.view:
         result = run.view.shown_result

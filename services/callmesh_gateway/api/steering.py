@@ -6,7 +6,7 @@ A 204 says that Kafka has the command. `/audit` says when a worker has taken or 
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from callmesh.core.outside import new_signal
 from callmesh.protocol.messages import PauseRun, RetryRun, Signal
@@ -27,8 +27,8 @@ class NewSignal(Body):
     value: Any = None
 
 
-class Retrying(Body):
-    revision: Annotated[int, Field(ge=0, lt=2**63, description="The one that was seen to fail")]
+class Retrying(BaseModel):
+    revision: int | None = Field(default=None, description="The one that was seen to fail")
 
 
 @router.post("/runs/{run_id}/cancel", status_code=204)
@@ -52,6 +52,10 @@ async def resume_run(mesh: Mesh, asker: Asking, run: TheRun) -> None:
 @router.post("/runs/{run_id}/signals", status_code=204)
 async def signal_run(mesh: Mesh, asker: Asking, run: TheRun, body: NewSignal) -> None:
     check_value(body.value, "the signal")
+    # Unlike the other commands, a signal that is sent twice is not refused by its worker.
+    if asker.key and not mesh.knows_every_key():
+        why = "the index may lack an earlier use of that key: try again shortly"
+        raise HTTPException(503, why, {"Retry-After": "5"})
 
     def message() -> Signal:
         return new_signal(_open_workflow(mesh, run).capability, run.id, body.name, body.value)
@@ -67,7 +71,7 @@ async def retry_run(mesh: Mesh, asker: Asking, run: TheRun, body: Retrying | Non
 
 def _retry(run: Run, seen: Retrying | None) -> RetryRun:
     row = run.view.row if run.view else None
-    if seen and isinstance(row, RunRow) and row.revision != seen.revision:
+    if seen and isinstance(row, RunRow) and seen.revision not in (None, row.revision):
         raise HTTPException(409, "the run has already been retried")
     if not (isinstance(row, RunRow) and row.outcome and row.outcome.failure) or row.request.parent:
         raise HTTPException(409, "only a workflow's failed run, at the top of its tree, is retried")

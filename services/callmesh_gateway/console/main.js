@@ -2,7 +2,7 @@
 
 import { session } from "./core/api.js";
 import { h } from "./core/dom.js";
-import { onKey } from "./core/keyboard.js";
+import { onFocus, onKey } from "./core/keyboard.js";
 import { here } from "./core/links.js";
 import { once } from "./core/live.js";
 import { drawNow, mount } from "./core/screen.js";
@@ -74,6 +74,7 @@ function onNavigation() {
 }
 
 addEventListener("click", ignoreSecondClick, { capture: true });
+addEventListener("focusin", onFocus);
 addEventListener("keydown", onKey);
 addEventListener("hashchange", onNavigation);
 mount(document.getElementById("console"), frame);

@@ -11,7 +11,7 @@ from callmesh.protocol.audit import OUTCOME, Audit
 from callmesh.protocol.events import Event
 from callmesh.protocol.records import Record
 
-_SHARP = ("key", "audit_by_key"), ("subject", "audit_of_subject")
+_SELECTIVE_INDEXES = ("key", "audit_by_key"), ("subject", "audit_of_subject")
 
 
 class Verdict(NamedTuple):
@@ -41,7 +41,7 @@ def add_audit(db: Connection, record: Record) -> None:
 
 
 def add_receipt(db: Connection, event: Event, record: Record) -> None:
-    """The first for each message counts. A message that is sent again finds its work done."""
+    """The first for each message counts, if several partitions have had a copy of it."""
     data = event.data if isinstance(event.data, dict) else {}
     letter = data.get("letter")
     db.execute(
@@ -85,7 +85,9 @@ def newest(db: Connection, limit: int, before: int, **equal: str | int | None) -
     wanted = {column: value for column, value in equal.items() if value is not None}
     conditions = "".join(f" AND {column} = ?" for column in wanted)
     # Without statistics, SQLite might go by the action, which millions share.
-    index = next((f"INDEXED BY {name}" for column, name in _SHARP if column in wanted), "")
+    index = next(
+        (f"INDEXED BY {name}" for column, name in _SELECTIVE_INDEXES if column in wanted), ""
+    )
     query = (
         f"SELECT position, body FROM audit {index} WHERE position < ?{conditions} "
         "ORDER BY position DESC LIMIT ?"

@@ -16,6 +16,7 @@ from callmesh.views.runs import RunView
 from callmesh_gateway.headlines import Headline, headline_of, labels_of, value_in
 
 MAX_TERMS = 20
+MAX_CHARACTERS = 100_000  # of one input
 # The events of an older run may be gone, so its row is used if they have not been read.
 _EVENTS_ARE_SURE_SECONDS = 3600.0
 # These scripts have no spaces, so each character is indexed as a word.
@@ -75,11 +76,17 @@ def prune(db: Connection, part: int, first: int) -> None:
 def query_for(words: str) -> str | None:
     """For FTS5: each term must begin some word. In quotes, nothing in it is an operator."""
     terms = [term for term in words.replace("\0", " ").split() if _WORD.search(term)][:MAX_TERMS]
-    return " ".join('"{}"*'.format(_spaced(term).replace('"', '""')) for term in terms) or None
+    return " ".join(map(_phrase, terms)) or None
+
+
+def _phrase(term: str) -> str:
+    """One letter begins too many words to look up, so it must be a whole word."""
+    quoted = _spaced(term).replace('"', '""')
+    return f'"{quoted}"' if len(term) == 1 else f'"{quoted}"*'
 
 
 def _columns(value: Any) -> tuple[str | None, str | None, str]:
-    return *headline_of(value), _spaced("\n".join(_texts_in(value)))
+    return *headline_of(value), _spaced("\n".join(_texts_in(value))[:MAX_CHARACTERS])
 
 
 def _texts_in(value: Any) -> Iterator[str]:

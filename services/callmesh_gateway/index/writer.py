@@ -11,7 +11,7 @@ from callmesh.protocol.letters import Handled
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Place, Record
 from callmesh.views.letters import open_letters
-from callmesh_gateway.index import actions, asides, events, gaps, rows, texts
+from callmesh_gateway.index import actions, events, gaps, rows, side_events, texts
 from callmesh_gateway.index.database import skipping_the_unreadable
 from callmesh_gateway.index.events import Frame
 
@@ -133,7 +133,7 @@ class Writer:
             for (topic, part), first in beginnings.items():
                 if topic == self.topics.events:
                     texts.prune(db, part, first)
-                    for table in "events", "executions", *asides.TABLES:
+                    for table in "events", "executions", *side_events.TABLES:
                         db.execute(
                             f"DELETE FROM {table} WHERE part = ? AND position < ?", (part, first)
                         )
@@ -148,7 +148,7 @@ class Writer:
             db.executemany("DELETE FROM positions WHERE topic = ?", [(name,) for name in topics])
             tables = [table for topic in topics for table in self._logs.get(topic, ())]
             if self.topics.events in topics:
-                tables += "events", "executions", "unmarked_trees", *asides.TABLES
+                tables += "events", "executions", "unmarked_trees", *side_events.TABLES
                 for (part,) in db.execute("SELECT DISTINCT part FROM texts").fetchall():
                     texts.prune(db, part, 2**62)
             changelogs = list(filter(None, (rows.changelog_of(self.topics, t) for t in topics)))
@@ -163,7 +163,7 @@ class Writer:
 
     def _for_viewers(self, record: Record) -> Event | None:
         event = Event.model_validate_json(record.value or b"")
-        return None if asides.add(self.db, event, record) else event
+        return None if side_events.add(self.db, event, record) else event
 
     def _add_to_log(self, record: Record) -> None:
         db = self.db

@@ -33,7 +33,8 @@ def backlog(mesh: "Inspector", output: str) -> None:
     backlogs = backlogs_of(unread, hold_ups, directory.paused)
     columns: dict[str, Any] = {name.upper(): name for name in ("capability", "unread", "queued")}
     columns["OLDEST WAIT"] = lambda row: age(row["since"])
-    rows = [{"capability": name, **asdict(each)} for name, each in backlogs.items()]
+    exactness = {"is_exact": not unread.beyond}
+    rows = [{"capability": name, **asdict(each), **exactness} for name, each in backlogs.items()]
     print_rows(rows, output, columns, "Nothing is waiting.")
     for service, count in unread.beyond.items():
         say(f"{service} has up to {count:,} more unread, which were too many to count.")

@@ -24,7 +24,7 @@ from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.destinations import partitions_of
 from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
-from callmesh.protocol.events import ASIDES, Event
+from callmesh.protocol.events import SIDE_KINDS, Event
 from callmesh.protocol.messages import RunState
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
@@ -310,4 +310,4 @@ def events_of(root: str, records: list[Record]) -> list[Event]:
                 events.append(Event.model_validate_json(record.value or b""))
             except ValueError:
                 continue  # a later release's, or not ours
-    return [event for event in events if event.kind not in ASIDES]
+    return [event for event in events if event.kind not in SIDE_KINDS]

@@ -14,10 +14,14 @@ from callmesh.protocol.records import Place, Record
 _STEP_SECONDS = 30.0
 _MAX_GROUPS = 10_000
 _MAX_TRANSACTION_BYTES = 4_000_000
-_FENCED = KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH
+# A broker gives the last two if the id is taken during the commit itself.
+_FENCED = (
+    *(KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH),
+    *(KafkaError.INVALID_TXN_STATE, KafkaError.UNKNOWN),
+)
 
 
-class Fenced(BrokerUnreachable):
+class Fenced(SetupError):
     """Another writer has taken the transactional id."""
 
 
@@ -57,8 +61,8 @@ def write_in_groups(
             if producer is not None:
                 producer.abort_transaction(2)
         cause: KafkaError = error.args[0]
-        if cause.code() in _FENCED:
-            raise Fenced(f"another writer took our turn: {cause.str()}") from None
+        if transactional_id and cause.code() in _FENCED:
+            raise Fenced(f"another writer has interrupted this one: {cause.str()}") from None
         kind = BrokerUnreachable if cause.retriable() else SetupError
         raise refusal_of(cause) or kind(f"Kafka did not take the records: {cause.str()}") from None
     return count

@@ -38,7 +38,8 @@ def carry_out(
         outcome = [
             handled_before(theirs[p.letter_id]) if p.letter_id in theirs else p for p in plans
         ]
-        if todo and len(theirs) == len(handled):
+        has_begun = len(theirs) < len(handled)
+        if todo and not has_begun:
             yield Group(announce(todo))
         yield from (Group(plan.records) for plan in todo)
 

@@ -14,7 +14,7 @@ from callmesh.protocol.records import Record
 from callmesh.protocol.secrets import hide, hide_within
 
 # Kinds that are no part of a call's progress, and that those who follow a call are not given.
-ASIDES = "input", "output", RECEIPT
+SIDE_KINDS = "input", "output", RECEIPT
 
 
 class Event(Versioned):

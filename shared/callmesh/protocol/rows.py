@@ -352,6 +352,9 @@ class EarlyRow(Expiring):
     cancel: Cancel | None = None
     paused: bool = False
     signals: list[Signal] = field(default_factory=list)
+    actions: list[tuple[str, ActionTag]] | None = field(
+        default=None, description="Operators' messages among them, by type, which await receipts"
+    )
     moved_for: int | None = field(default=None, description="The partitions of the last resize")
 
 

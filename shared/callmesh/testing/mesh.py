@@ -19,7 +19,7 @@ from callmesh.core.workflow.loop import RunLoop
 from callmesh.definitions import AgentDefinition, Resource, Topic
 from callmesh.errors import AnswerRefused
 from callmesh.protocol.budget import Reserve
-from callmesh.protocol.events import ASIDES, Event
+from callmesh.protocol.events import SIDE_KINDS, Event
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter
 from callmesh.protocol.messages import (
@@ -268,7 +268,7 @@ class Mesh:
     def events(self) -> list[Event]:
         records = self._log.read(self._log.topics.events)
         events = (Event.model_validate_json(record.value or b"") for record in records)
-        return [event for event in events if event.kind not in ASIDES]
+        return [event for event in events if event.kind not in SIDE_KINDS]
 
     # Workers.
 

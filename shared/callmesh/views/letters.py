@@ -38,7 +38,7 @@ class Letter:
     def cause(self) -> str:
         """The error without its numbers, ids and quoted text, so that like errors group."""
         failure = self.about.failure
-        return f"{failure.kind}: {_PARTICULARS.sub('…', failure.message)}"
+        return f"{failure.kind}: {_PARTICULARS.sub('_', failure.message)}"
 
     def as_json(self) -> dict[str, Any]:
         return {

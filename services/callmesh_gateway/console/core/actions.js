@@ -13,6 +13,7 @@
 // Actions are followed whichever page is open, and across a reload.
 
 import { get, post, session, withQuery } from "./api.js";
+import { hasChangedSince, snapshot } from "./drafts.js";
 import { now } from "./format.js";
 import { refreshAll } from "./live.js";
 import { redraw, sleep } from "./screen.js";
@@ -32,14 +33,23 @@ export const latestIn = (slot) => actionsIn(slot).at(-1);
 
 /**
  * `slot` names what is acted on, and holds one action at a time. `about` and `href` say what that
- * is, for when its page is no longer open. Resolves once the gateway has answered, or has not.
+ * is, for when its page is no longer open, and `note` what its being done means. The same request
+ * as one that is pending is another try at it, unless it `mayRepeat`, as a line of chat may.
+ * Resolves once the gateway has answered, or has not.
  */
-export async function perform({ slot, verb, about, href, url, body = {} }) {
+export async function perform({ slot, url, body = {}, mayRepeat, ...words }) {
   const request = { url, body: JSON.stringify(body) };
   const isSame = (earlier) => earlier.url === request.url && earlier.body === request.body;
-  const key = actionsIn(slot).find((each) => isSame(each) && !isSettled(each))?.key ?? newKey();
-  return send({ key, slot, verb, about, href, ...request });
+  const isOpen = ({ state }) => state === "unconfirmed" || (state === "pending" && !mayRepeat);
+  const key = actionsIn(slot).find((each) => isSame(each) && isOpen(each))?.key ?? newKey();
+  return send({ key, slot, ...words, ...request, typed: snapshot() });
 }
+
+/** Only while it is still what the person wants: nothing has been typed or chosen since. */
+export const maySendAgain = (action) =>
+  action.state === "unconfirmed" &&
+  latestIn(action.slot) === action &&
+  !hasChangedSince(action.typed);
 
 export async function send(action) {
   if (actions.get(action.key)?.state === "sending") return actions.get(action.key);
@@ -50,7 +60,9 @@ export async function send(action) {
     const refusal = refusalIn(answer);
     change(
       action.key,
-      refusal ? { state: "refused", reason: refusal } : { state: "pending", note: noteIn(answer) },
+      refusal
+        ? { state: "refused", reason: refusal }
+        : { state: "pending", note: noteIn(answer) || action.note },
     );
   } catch (error) {
     // A gateway that fails, or a proxy in front of it, may have passed the action on first.

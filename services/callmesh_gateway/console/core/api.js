@@ -10,7 +10,10 @@ export const session = { me: null, needsToken: false };
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
 export function withQuery(url, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  const pairs = Object.entries(query).flatMap(([name, values]) =>
+    [values].flat().map((value) => [name, value]),
+  );
+  const given = pairs.filter(([, value]) => value || value === 0);
   return given.length ? `${url}?${new URLSearchParams(given)}` : url;
 }
 

@@ -33,6 +33,7 @@ export class Tree {
     if (event.data?.review) this.reviews.push(event.data.review);
     if (Array.isArray(event.data?.plan) && (!this.plan || this.plan.call === call))
       this.plan = { call, tasks: event.data.plan };
+    call.isModel ||= Boolean(event.input?.startsWith('{"messages":'));
     if (event.kind === "called")
       Object.assign(call, { status: "queued", input: event.input, ended: null, failure: null });
     else if (event.kind === "started") this.#start(call, event);

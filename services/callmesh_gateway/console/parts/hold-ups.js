@@ -8,6 +8,7 @@ import { notice, problem } from "./basics.js";
 import { counts } from "./lists.js";
 
 const MAX_SHOWN = 3;
+const MAX_ERROR_CHARACTERS = 300;
 
 export const capabilities = () => live("capabilities", {}, { seconds: 3 });
 
@@ -40,16 +41,26 @@ export function holdUps(run, tree) {
     .map(([text, more]) => h("div", { key: text }, problem(text, " ", more)));
 }
 
-function reasonOf({ name, status, failure, question }) {
+/** A server's error can be a whole web page. The run's timeline has all of it. */
+export const gist = ({ message }) =>
+  sentence(
+    message
+      .split(/\n|<(?:!doctype|html)/i)[0]
+      .trim()
+      .slice(0, MAX_ERROR_CHARACTERS)
+      .replace(/:$/, ""),
+  );
+
+function reasonOf({ name, status, failure, question, isModel }) {
+  const who = isModel ? `The model (${name})` : name;
   if (question) return [];
   if (status === "held") {
     return [
-      `${name} has failed, and waits for a redrive: ${sentence(failure.message)}`,
+      `${who} has failed, and waits for a redrive: ${gist(failure)}`,
       h("a", { href: link(["letters"]) }, "See the dead letters"),
     ];
   }
   return [
-    whyIdle(name) ??
-      (failure && `${name} is failing, and will be tried again: ${sentence(failure.message)}`),
+    whyIdle(name) ?? (failure && `${who} is failing, and will be tried again: ${gist(failure)}`),
   ];
 }

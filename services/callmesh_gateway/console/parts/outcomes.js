@@ -1,6 +1,6 @@
 // Says how actions stand: beside their buttons, or else in a tray that every page has.
 
-import { allActions, change, isSettled, latestIn, send } from "../core/actions.js";
+import { allActions, change, isSettled, latestIn, maySendAgain, send } from "../core/actions.js";
 import { h } from "../core/dom.js";
 import { ago, counted, now, sentence } from "../core/format.js";
 import { live } from "../core/live.js";
@@ -12,12 +12,14 @@ const NEWS_SECONDS = 0.3;
 const MAX_PENDING_LISTED = 2;
 const WORDS = {
   sending: () => "Sending…",
-  unconfirmed: ({ reason }) =>
-    `${sentence(reason)} This may not have been sent. Sending it again is safe: it counts once.`,
+  unconfirmed: (action) =>
+    maySendAgain(action)
+      ? `${sentence(action.reason)} This may not have been sent. Sending it again is safe: it counts once.`
+      : "This earlier try may or may not have been sent. It lacks whatever you have changed since.",
   pending: () => "No worker has read this yet. It waits in Kafka, even if you leave.",
   done: ({ note }) => note || "",
   refused: ({ reason }) => sentence(reason),
-  unknown: ({ reason }) => `${sentence(reason)} Sending it again is safe: it counts once.`,
+  unknown: ({ reason }) => `${sentence(reason)} Look whether it has happened.`,
 };
 
 const shown = new Set(); // the keys that the page has shown in this drawing
@@ -75,7 +77,6 @@ export const pendingNotices = (records, what) =>
 
 function line(action, title, ...more) {
   const when = now() - action.at > 60 && h("span.soft", ` (${ago(action.at)})`);
-  const mayResend = action.state === "unconfirmed" || action.state === "unknown";
   return h(
     `div.outcome.${toneOf(action.state)}`,
     {
@@ -87,7 +88,7 @@ function line(action, title, ...more) {
     },
     badge(action.state),
     h("p", h("strong", title), " ", WORDS[action.state](action), when),
-    mayResend && actionButton(`again ${action.key}`, "Send again", () => send(action)),
+    maySendAgain(action) && actionButton(`again ${action.key}`, "Send again", () => send(action)),
     more,
   );
 }

@@ -1,3 +1,4 @@
+import { path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { sentence } from "../core/format.js";
 import { link, runLink } from "../core/links.js";
@@ -6,28 +7,37 @@ import { badge, heading } from "../parts/basics.js";
 import { nothing, pages, table, whenRead } from "../parts/lists.js";
 
 const PAGE = 100;
+const MAX_SUBJECTS = 100;
 
-export function activity({ query: { before, subject } }) {
+export function activity({ query: { before, run, capability } }) {
+  const list = (subject) =>
+    whenRead(live("audit", { before, subject, limit: PAGE }), (entries) => {
+      const last = entries.length === PAGE && entries.at(-1);
+      return [
+        entries.length
+          ? table("Actions", entries, ({ position }) => position, COLUMNS)
+          : none(before, run),
+        pages({
+          Latest: before && link(["activity"], { run, capability }),
+          Earlier: last && link(["activity"], { run, capability, before: last.position }),
+        }),
+      ];
+    });
+  if (!run) return [heading("Activity"), list()];
+  const related = live(path`runs/${run}/related`, { capability });
   return [
-    heading("Activity", subject && h("a", { href: "#/activity" }, "Show all activity")),
-    whenRead(live("audit", { before, subject, limit: PAGE }), (entries) => [
-      entries.length
-        ? table("Actions", entries, ({ position }) => position, COLUMNS)
-        : none(before, subject),
-      pages({
-        Latest: before && link(["activity"], { subject }),
-        Earlier:
-          entries.length === PAGE &&
-          link(["activity"], { subject, before: entries.at(-1).position }),
-      }),
-    ]),
+    heading("Activity", h("a", { href: "#/activity" }, "Show all activity")),
+    whenRead(related, ({ started, questions }) => {
+      const ids = [run, ...questions.map(({ id }) => id), ...started.map(({ run_id }) => run_id)];
+      return list(ids.slice(0, MAX_SUBJECTS));
+    }),
   ];
 }
 
-function none(before, subject) {
+function none(before, run) {
   const title = before
     ? "There is nothing earlier"
-    : subject
+    : run
       ? "Nobody has acted on this through a gateway"
       : "Nobody has done anything yet";
   return nothing(

@@ -5,6 +5,7 @@ import { path, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { draft } from "../core/drafts.js";
 import { link } from "../core/links.js";
+import { live } from "../core/live.js";
 import { field } from "../parts/basics.js";
 import { actionButton } from "../parts/buttons.js";
 import { outcomeIn, pendingElsewhere, pendingNotices } from "../parts/outcomes.js";
@@ -15,6 +16,9 @@ export function answering(question, about) {
   const { id } = question;
   const [slot, comment] = [answerSlot(id), draft(`comment ${id}`)];
   const others = pendingElsewhere({ subject: id });
+  const commands =
+    live("audit", { subject: question.run_id, action: "cancel", limit: 5 }).data ?? [];
+  const cancels = commands.filter(({ state }) => state === "pending");
   const isSent = isAccepted(latestIn(slot) ?? {});
   const url = withQuery(path`inbox/${id}/answer`, { wait: 0 });
   return {
@@ -22,19 +26,23 @@ export function answering(question, about) {
     isSent,
     outcome: outcomeIn(slot),
     /** For the top of the page, so that nobody writes a reply for nothing. */
-    warning: question.state === "open" && pendingNotices(others, () => "answer this"),
+    warning: question.state === "open" && [
+      pendingNotices(others, () => "answer this"),
+      pendingNotices(cancels, () => "cancel the run that asks this"),
+    ],
     isTaken: isSent || others.length > 0,
     comment: field(
       "Comment (optional)",
       h("input", { ...comment.attributes, maxlength: 500, readonly: isSent }),
     ),
     /** `read` gives the answer as it is when the button is pressed. */
-    button(text, read, manner) {
+    button(text, read, { note, ...manner }) {
       const press = () =>
         perform({
           slot,
           verb: text,
           about,
+          note,
           href: link(["inbox", id]),
           url,
           body: { value: read(), comment: comment.text || null },

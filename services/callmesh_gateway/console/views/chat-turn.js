@@ -5,7 +5,7 @@ import { sentence } from "../core/format.js";
 import { link, runLink } from "../core/links.js";
 import { treeOf } from "../core/stream.js";
 import { problem } from "../parts/basics.js";
-import { holdUps } from "../parts/hold-ups.js";
+import { gist, holdUps } from "../parts/hold-ups.js";
 import { whenRead } from "../parts/lists.js";
 import { outcomeIn } from "../parts/outcomes.js";
 import { slotOf } from "./steering.js";
@@ -33,10 +33,10 @@ function ending({ result, text, status, cancelling }) {
   if (result.error)
     return status === "cancelled"
       ? h("p.soft", "Stopped.")
-      : problem("There is no answer: ", sentence(result.error.message));
+      : problem("There is no answer: ", gist(result.error));
   const { stopped = "answer", decision, reason } = result.output ?? {};
   if (stopped !== "answer")
-    return problem("There is no answer: ", sentence(String(reason ?? stopped)));
+    return problem("There is no answer: ", gist({ message: String(reason ?? stopped) }));
   return [
     h("p.bubble.prose", text),
     decision === "escalated" && reason && h("p.soft.small", sentence(String(reason))),
@@ -44,8 +44,7 @@ function ending({ result, text, status, cancelling }) {
 }
 
 /** A model's words belong to the agent that called it. */
-const speakerOf = (call) =>
-  call.parent && call.input?.startsWith('{"messages":') ? call.parent : call;
+const speakerOf = (call) => (call.isModel && call.parent) || call;
 
 function voices(tree, answer) {
   const all = [];

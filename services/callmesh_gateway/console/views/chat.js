@@ -89,6 +89,7 @@ function composer({ slot, name, thread, href }, open) {
     perform({
       slot,
       verb: "Send",
+      mayRepeat: true,
       about: `a message to ${name}`,
       href,
       url: path`capabilities/${name}/messages`,

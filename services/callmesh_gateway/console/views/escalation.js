@@ -9,6 +9,7 @@ import { live } from "../core/live.js";
 import { badge, card, field, notice, problem } from "../parts/basics.js";
 import { whenRead } from "../parts/lists.js";
 import { answering, MAIN } from "./answer.js";
+import { followUpWarning, replacement } from "./follow-ups.js";
 
 const MAX_REPLY_CHARACTERS = 16000;
 
@@ -50,6 +51,7 @@ export function escalation(asked) {
     answer,
     title: ticket.subject || `Ticket ${ticket.id}`,
     lead: resolution.reason && reasons(resolution.reason),
+    warning: asked.state === "open" && followUpWarning(asked),
     facts: {
       Ticket: h("a", { href: link(["runs"], { search: ticket.id }) }, ticket.id),
       Customer: ticket.requester,
@@ -67,7 +69,10 @@ export function escalation(asked) {
       asked.answer_schema.properties.category && categoryField(asked, category, answer.isSent),
     ],
     buttons: [
-      answer.button(verb, ruling, MAIN),
+      answer.button(verb, ruling, {
+        ...MAIN,
+        note: "The answer is taken. Its page shows when the reply is posted.",
+      }),
       answer.button("Reject", () => withCategory({ action: "reject" }), { kind: "danger" }),
     ],
     help: [h("p.soft.small", effect), keys()],
@@ -76,7 +81,7 @@ export function escalation(asked) {
 }
 
 function keys() {
-  const hints = { e: "edit", c: "category", "Ctrl+Enter": "send", Esc: "leave the box" };
+  const hints = { e: "edit", c: "category", "Ctrl+Enter": "post the reply", Esc: "leave the box" };
   return h(
     "p.row.soft.small.wide",
     Object.entries(hints).map(([key, use]) => h("span", h("kbd", key), ` ${use}`)),
@@ -162,22 +167,16 @@ function ending(asked, reply) {
     ? "Rejected: nothing was posted to the customer."
     : "Nothing was posted to the customer.";
   const unsent = reply.isEdited && reply.text !== ruling?.reply && reply.text;
-  // What became of it comes last, where the buttons were.
+  const withdrawal = asked.state === "withdrawn" && review.data?.detail;
+  // What became of it comes after the reply, where the buttons were.
   return [
     text && h("p.prose.draft", text),
-    unsent && [h("h3", "Your text, which was not sent"), h("p.prose.draft", unsent)],
     ruling?.category && h("p", `The category was corrected to ${ruling.category}.`),
-    text ? whenRead(review, posting) : notice(unposted, withdrawal(review.data)),
+    text ? whenRead(review, posting) : notice(unposted, withdrawal && ` ${sentence(withdrawal)}`),
+    asked.state === "withdrawn" && h("p", replacement(asked, unsent)),
+    unsent && [h("h3", "Your text, which was not sent"), h("p.prose.draft", unsent)],
   ];
 }
-
-const withdrawal = (review) =>
-  review?.status === "cancelled" && [
-    " ",
-    sentence(review.detail),
-    " ",
-    h("a", { href: "#/inbox" }, "See what is waiting"),
-  ];
 
 /** An answer that has been taken is not yet a reply that has been posted. */
 function posting({ result, status, detail, run_id, capability }) {

@@ -35,13 +35,14 @@ export function inbox({ id, query }) {
   );
   return [
     heading("Inbox", chooser),
+    // The question comes first, so that Tab need not pass the whole list to reach it.
     h(
       chosen ? "div.with-list" : "div",
+      chosen && question(chosen, (current) => neighbours(current, source.data, filter)),
       h(
         "div.stack.list",
         whenRead(source, (found) => list(found, chosen, filter)),
       ),
-      chosen && question(chosen, (current) => neighbours(current, source.data, filter)),
     ),
   ];
 }
@@ -136,6 +137,6 @@ function neighbours(current, { questions = [], queues = {} } = {}, filter) {
   return {
     all: link(["inbox"], filter),
     previous: to(before.at(-1)),
-    next: to(after[0] ?? before[0]) ?? nextPage,
+    next: to(after[0]) || nextPage || to(before[0]),
   };
 }

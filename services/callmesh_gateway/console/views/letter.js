@@ -117,17 +117,16 @@ function original({ id, state, key, value, headers, truncated }) {
 
 /** For bytes that are not UTF-8. Only a person can tell which encoding gives the right letters. */
 function decoding(id, base64) {
-  const state = hold(`decoding ${id}`, () => {
-    const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
-    const marked = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()];
-    return { bytes, encoding: marked ?? ENCODINGS[0] };
-  });
-  const { bytes, encoding } = state;
+  const bytes = hold(`bytes ${id}`, () =>
+    Uint8Array.from(atob(base64), (each) => each.charCodeAt(0)),
+  );
+  const marked = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()];
+  const { text: encoding, set } = draft(`encoding ${id}`, marked ?? ENCODINGS[0]);
   const chooser = select(
     "Encoding",
     ENCODINGS.map((name) => [name, name]),
     encoding,
-    (chosen) => Object.assign(state, { encoding: chosen }),
+    set,
   );
   return {
     encoding,

@@ -42,6 +42,7 @@ function sheet(asked, around) {
   return [
     steps(around),
     warning,
+    kind.warning,
     h("section.card", summary),
     h("div.columns", kind.evidence && h("div.stack", kind.evidence), h("div.stack", reply)),
   ];

@@ -61,7 +61,11 @@ function about(run, tree) {
     Cost: cost(run.ended_at ? run.usage : spentIn(tree.root)),
     "Called by": run.parent && h("a.mono", { href: runLink(run.parent) }, run.parent),
     Run: run.key && h("code", run.run_id),
-    Actions: h("a", { href: link(["activity"], { subject: run.run_id }) }, "Who did what"),
+    Actions: h(
+      "a",
+      { href: link(["activity"], { run: run.run_id, capability: run.capability }) },
+      "Who did what",
+    ),
   });
 }
 

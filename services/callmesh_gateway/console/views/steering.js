@@ -53,7 +53,10 @@ export function steering(run) {
         button("Retry", "Retry from the failure", () =>
           steer(run, "Retry", { revision: run.revision }),
         ),
-      isWorkflow && isOpen && button(toggle, toggle, () => steer(run, toggle)),
+      isWorkflow &&
+        isOpen &&
+        (!run.cancelling || toggle === "Resume") &&
+        button(toggle, toggle, () => steer(run, toggle)),
       isOpen && !run.cancelling && button("Cancel", "Cancel", cancel, "danger"),
     ],
     outcomes: [

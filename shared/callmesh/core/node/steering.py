@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from callmesh.core.agents.jobs import Jobs
 from callmesh.core.outside import control_record
 from callmesh.core.runs.runs import Runs
-from callmesh.core.serving.early import Early
+from callmesh.core.serving.early import Early, why_needless
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.audit import ActionTag, with_tag
 from callmesh.protocol.messages import (
@@ -36,28 +36,28 @@ class Steerer:
     def steer(self, message: AnySteering, tag: ActionTag | None) -> None:
         if isinstance(message, Signal):
             check_value(message.value, f"signal {message.name}")
-        run = self._runs.find(message)
-        row = run or self._jobs.find(message)
+        row = self._runs.find(message) or self._jobs.find(message)
         if row is None and self._relay(message, tag):
             return
+        is_for_an_agent = message.capability in self._world.service._agents
+        if isinstance(message, Signal | PauseRun) and is_for_an_agent:
+            raise BadValue(f"{message.capability} is an agent, and takes no signals or pauses")
+        if row is None and isinstance(message, Cancel | Signal | PauseRun):
+            self._early.keep(message, tag)
+            return
         refusal = _why_needless(message, row) if tag else None
-        if isinstance(message, Cancel):
-            if row is None or (message.up_to and message.up_to > row.request.turn):
-                self._early.keep(message)
-            (self._runs if run else self._jobs).cancel(message)
-        else:
-            self._steer_run(message, run)
+        self._carry_out(message, row)
         if tag and isinstance(message, RetryRun):
-            refusal = refusal or _why_in_vain(self._runs.find(message))
+            refusal = refusal or _if_failed_again(self._runs.find(message))
         self._world.acknowledge(tag, refusal)
 
-    def _steer_run(
-        self, message: Signal | RetryRun | PauseRun | DeadlockProbe, run: RunRow | None
-    ) -> None:
+    def _carry_out(self, message: AnySteering, row: RunRow | JobRow | None) -> None:
         match message:
-            case Signal() | PauseRun() if message.capability in self._world.service._agents:
-                raise BadValue(f"{message.capability} is an agent, and takes no signals or pauses")
-            case Signal() | PauseRun() if run is None:
+            case Cancel():
+                if row and message.up_to and message.up_to > row.request.turn:
+                    self._early.keep(message)
+                (self._runs if isinstance(row, RunRow) else self._jobs).cancel(message)
+            case Signal() | PauseRun() if not isinstance(row, RunRow):
                 self._early.keep(message)
             case Signal():
                 self._runs.signal(message)
@@ -101,14 +101,12 @@ def _why_needless(message: AnySteering, row: RunRow | JobRow | None) -> str | No
         return None if row.revision == message.revision else "the run has already been retried"
     if row and row.outcome:
         return f"the run had already ended, as {row.outcome.status}"
-    if isinstance(row, RunRow) and isinstance(message, Cancel) and row.cancelling:
-        return "the run was already being cancelled"
-    if isinstance(row, RunRow) and isinstance(message, PauseRun) and row.paused == message.paused:
-        return "the run was already paused" if row.paused else "the run was not paused"
+    if isinstance(row, RunRow):
+        return why_needless(message, is_paused=row.paused, is_cancelling=bool(row.cancelling))
     return None
 
 
-def _why_in_vain(retried: RunRow | None) -> str | None:
+def _if_failed_again(retried: RunRow | None) -> str | None:
     if retried and retried.outcome and (failure := retried.outcome.failure):
         return f"the run ended again at once: {failure.message}"
     return None

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from callmesh.core.outside import control_record
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.audit import ActionTag
 from callmesh.protocol.limits import MAX_EARLY_SIGNALS
 from callmesh.protocol.messages import (
     Addressed,
@@ -27,9 +28,14 @@ class Early:
         self._state = state
         self._world = state.world
 
-    def keep(self, message: Cancel | Signal | PauseRun) -> None:
+    def keep(self, message: Cancel | Signal | PauseRun, tag: ActionTag | None = None) -> None:
         key = _key(message)
         row = self._kept_for(message) or EarlyRow()
+        if tag and (refusal := _why_needless(message, row)):
+            self._world.acknowledge(tag, refusal)
+            return
+        if tag:
+            row.actions = [*(row.actions or ()), (message.type, tag)][-MAX_EARLY_SIGNALS:]
         if isinstance(message, Signal):
             if len(row.signals) >= MAX_EARLY_SIGNALS:
                 raise OverLimit(f"{MAX_EARLY_SIGNALS} signals already wait for this run to start")
@@ -40,6 +46,19 @@ class Early:
         elif row.cancel is None or _reach(message) > _reach(row.cancel):
             row.cancel = message
         self._put(key, row)
+
+    def acknowledge(self, request: Request) -> None:
+        """Its work has been accepted. Until now, nobody could say what the commands would meet."""
+        row = self._kept_for(request)
+        if row is None or not row.actions:
+            return
+        is_cancelled = row.cancel is not None and row.cancel.covers(request)
+        for kind, tag in row.actions:
+            is_moot = is_cancelled and kind != "cancel"
+            self._world.acknowledge(
+                tag, "the run was cancelled before it began" if is_moot else None
+            )
+        self._put(_key(request), replace(row, actions=None))
 
     def release(self, request: Request) -> None:
         """Its run has ended. What it never took is kept for a retry, as the run's own row is."""
@@ -110,6 +129,20 @@ class Early:
 
 def _key(message: Addressed) -> str:
     return row_key("early", message.capability, message.call_id)
+
+
+def _why_needless(message: Cancel | Signal | PauseRun, row: EarlyRow) -> str | None:
+    is_cancelling = row.cancel is not None and row.cancel.up_to is None
+    return why_needless(message, is_paused=row.paused, is_cancelling=is_cancelling)
+
+
+def why_needless(message: Addressed, *, is_paused: bool, is_cancelling: bool) -> str | None:
+    """Why an operator's command will change nothing in a run that has not ended, if that is so."""
+    if isinstance(message, Cancel) and is_cancelling:
+        return "the run was already being cancelled"
+    if isinstance(message, PauseRun) and message.paused == is_paused:
+        return "the run was already paused" if is_paused else "the run was not paused"
+    return None
 
 
 def _reach(cancel: Cancel) -> tuple[float, ...]:

@@ -66,7 +66,8 @@ class RequestLog:
             self._state.table.update(key, row, ENVELOPE_BYTES + len(row.outcome.output_json.text))
 
     def announce(self, request: Request, *, eager: bool = False) -> None:
-        """A run reports the calls that it makes. Nobody else would report a tree's first call."""
+        """Tells of work that was accepted. A run reports the calls that it makes itself."""
+        self.early.acknowledge(request)
         if request.parent is None:
             workflow = self._world.service._newest(request.capability)
             shown = request.input_for_events(workflow.redact if workflow else None)

@@ -3,7 +3,7 @@
 from sqlite3 import Connection
 
 from callmesh.protocol.audit import RECEIPT
-from callmesh.protocol.events import ASIDES, Event
+from callmesh.protocol.events import SIDE_KINDS, Event
 from callmesh.protocol.records import Record
 from callmesh_gateway.index import actions, texts
 
@@ -24,7 +24,7 @@ def add(db: Connection, event: Event, record: Record) -> bool:
         case {"started": {"capability": str(name), "run_id": str(run)}} if event.kind == "progress":
             link = event.call_id, event.capability, run, name
             db.execute("REPLACE INTO links VALUES (?, ?, ?, ?, ?, ?)", (*link, *place))
-    return event.kind in ASIDES
+    return event.kind in SIDE_KINDS
 
 
 def place_of_value(
