@@ -251,7 +251,8 @@ def test_it_fits_a_phone_and_shows_the_whole_reply(mesh, visit):
     assert page.get_by_label("Reply").evaluate("box => box.scrollHeight <= box.clientHeight + 1")
     assert overflow() == 0
     button(page, "Approve").tap()
-    page.get_by_role("link", name="Back to the inbox").tap()
+    expect(page.get_by_role("link", name="Back to the inbox")).to_be_in_viewport()
+    page.get_by_role("link", name="All questions").tap()
     expect(page.get_by_text("Nothing is waiting for you")).to_be_visible()
     until(lambda: mesh.posted(run))
 

@@ -4,23 +4,21 @@ import pytest
 from playwright.sync_api import expect
 
 from console.actions import EVERY, assert_happened, is_action
-from console.mesh import button, go, outcome, states_shown
+from console.mesh import button, outcome, states_shown
 
 pytestmark = pytest.mark.full
 
 
-def test_with_the_worker_stopped_each_action_is_pending_until_it_is_back(mesh, visit):
+def test_with_the_worker_stopped_each_action_is_pending_until_it_is_back(mesh, visit, windows):
     actions = [make(mesh) for make in EVERY]
     mesh.stop_worker()
-    page = visit("")
     for action in actions:
-        go(page, action.address)
-        # Or the tray would show the earlier actions, which could be taken for this one.
-        page.evaluate("sessionStorage.removeItem('actions')")
-        page.reload()
+        windows.close()
+        page = visit(action.address)
         action.prepare(page).click()
         outcome(page, "pending" if action.needs_a_worker else "done")
-        assert states_shown(page) <= {"sending", "pending"} or not action.needs_a_worker, action
+        possible = {"sending", "pending"} | (set() if action.needs_a_worker else {"done"})
+        assert states_shown(page) <= possible, action
 
     # Someone else sees them all.
     other = visit("activity")

@@ -111,13 +111,13 @@ def test_with_the_worker_busy(mesh, visit):
     page, gate = visit(""), unique("gate")
     for _ in range(4):
         mesh.call("one_at_a_time", gate)
-    mesh.ticket("hold x")
-    assert_counts(page, mesh, running=5, held=1, letters=1)
+    mesh.ticket("hold x")  # it waits for the run that it has called, which is held
+    assert_counts(page, mesh, running=4, waiting=1, held=1, letters=1)
     page.get_by_role("link", name="1 held").click()
     expect(page.locator("tbody tr")).to_have_count(1)
     page.go_back()
     mesh.rig.open_gate(gate)
-    assert_counts(page, mesh, running=1, held=1, letters=1)
+    assert_counts(page, mesh, waiting=1, held=1, letters=1)
 
 
 def test_latency_leaves_out_the_time_that_people_take(mesh, visit):

@@ -116,8 +116,9 @@ async function watch(key) {
 async function check(key) {
   const [record] = await get(withQuery("audit", { key, limit: 1 })).catch(() => []);
   const known = actions.get(key);
-  const isOurTurn = known && known.state !== "sending" && !isSettled(known);
-  if (record && isOurTurn) change(key, { state: record.state, reason: record.reason });
+  const isAwaited = known && known.state !== "sending" && !isSettled(known);
+  if (record && isAwaited && record.state !== known.state)
+    change(key, { state: record.state, reason: record.reason });
 }
 
 for (const action of allActions()) {

@@ -72,7 +72,7 @@ const COLUMNS = {
 
 function subjectOf({ action, capability, subject, title }) {
   if (!subject) return capability;
-  const to = (href, text) => h("a", { href }, `${text} `, title ?? h("span.mono", subject));
+  const to = (href, text) => h("a", { href }, `${text} `, title || h("span.mono", subject));
   if (action === "answer") return to(link(["inbox", subject]), "question");
   if (action !== "redrive" && action !== "discard") return to(runLink(subject, capability), "run");
   return subject.includes(" ") ? subject : to(link(["letters", subject]), "dead letter");
