@@ -38,7 +38,7 @@ export function escalation(asked) {
   }
   const verb = !resolution.reply ? "Send" : reply.isEdited ? "Send your edit" : "Approve";
   const target = `ticket ${ticket.id}${ticket.requester ? `, to ${ticket.requester}` : ""}`;
-  const effect = `${verb} posts this reply on ${target}. Reject posts nothing.`;
+  const effect = `The reply goes on ${target}. Reject posts nothing.`;
   const box = {
     ...reply.attributes,
     rows: 6,
