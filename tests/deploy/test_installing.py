@@ -68,7 +68,7 @@ def test_an_install_runs_triage_and_the_console_from_an_empty_folder(source, whe
     ):
         until(lambda: is_up(web))
         assert "<title>callmesh" in web.get("/").text
-        assert web.get("/static/pages/run.js").status_code == 200
+        assert web.get("/static/views/run.js").status_code == 200
 
 
 def test_the_pip_that_comes_with_python_takes_the_manual_s_git_url(tmp_path):

@@ -24,8 +24,9 @@ async def wait_and_clean_up(ctx, text):
         raise TerminalError("no")
     try:
         return await ctx.receive("go", str)
-    finally:
+    except asyncio.CancelledError:
         await asyncio.sleep(60)
+        raise
 
 
 def events_in(log, *kinds):

@@ -154,7 +154,7 @@ async def handle_letters(
 ) -> Handling:
     """A letter is handled once, however many ask. With `dry_run`, it only counts."""
     async with mesh.actions.attempt(asker, action, detail=choice.reason) as attempt:
-        if attempt.earlier:  # finish what it left, but not the letters that it has led to
+        if attempt.earlier and choice.group:  # finish it, without the letters that it has led to
             choice.until = min(choice.until or math.inf, attempt.earlier.at)
         # From Kafka and not the index, which may be a moment behind.
         letters = await on_kafka(lambda: list(filter(choice.has, mesh.inspector.letters())))

@@ -13,6 +13,7 @@ import { callValue } from "../parts/values.js";
 import { output } from "./run-output.js";
 import { steering } from "./steering.js";
 
+const OLD_SECONDS = 3600; // by when its first event may have passed its retention
 const UNFINISHED = ["waiting", "running", "deferred"];
 
 export function run({ id, query: { capability } }) {
@@ -99,14 +100,17 @@ function links({ started_by, started, questions }) {
       " ",
       badge(statusOf(run)),
     );
-  const toQuestion = ({ id, text, state, pending }) =>
-    h(
+  function toQuestion({ id, text, state, pending }) {
+    const whileOpen = pending.length ? "pending" : "waiting";
+    const href = link(["inbox", id]);
+    return h(
       "li",
       "Question: ",
-      h("a", { href: link(["inbox", id]) }, text),
+      h("a", { href }, text),
       " ",
-      badge(pending.length && state === "open" ? "pending" : ({ open: "waiting" }[state] ?? state)),
+      badge(state === "open" ? whileOpen : state),
     );
+  }
   const items = [
     started_by && toRun("Started by")(started_by),
     ...started.map(toRun("Started")),
@@ -130,7 +134,8 @@ function plan({ call, tasks }) {
 /** The event's comes first, since only that has been redacted. */
 function input(run, tree) {
   if (tree.root?.input) return card("Input", callValue(run, tree.root, "input"));
-  const isLastResort = tree.isComplete || tree.calls.size > 0 || now() - run.started_at > 3600;
+  const isLastResort =
+    tree.isComplete || tree.calls.size > 0 || now() - run.started_at > OLD_SECONDS;
   return run.input != null && isLastResort && card("Input", code(run.input));
 }
 

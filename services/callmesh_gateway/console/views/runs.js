@@ -18,28 +18,31 @@ const STATUSES = [
   "cancelled",
 ];
 const PAGE = 50;
+const MAX_UNREAD = 500;
 const NO_RUNS = { runs: [] };
 
-export function runs({ query: { find, ...filter } }) {
+export const runs = ({ query: { find, ...filter } }) => [
+  heading("Runs", controls(filter, find)),
+  list(filter),
+];
+
+function list(filter) {
   const { status, capability, before } = filter;
   const words = filter.search?.trim();
-  const wantsUnread = !before && (!status || status === "pending");
-  const unread = wantsUnread
-    ? live("backlog", { words, capability, limit: status ? 500 : PAGE })
-    : null;
+  const unread = (limit) => live("backlog", { words, capability, limit });
+  if (status === "pending")
+    return whenRead(unread(MAX_UNREAD), (backlog) => results(NO_RUNS, backlog, filter));
+  const backlog = status || before ? { data: {} } : unread(PAGE);
   // The overview counts runs that other runs have called, so a filter must find them too.
   const children = Boolean(words || status || capability);
-  const list =
-    status === "pending"
-      ? whenRead(unread ?? { data: {} }, (backlog) => results(NO_RUNS, backlog, filter))
-      : whenRead(
-          live("runs", { words, status, capability, before, children, limit: PAGE }),
-          (page) =>
-            !page.runs.length && unread
-              ? whenRead(unread, (backlog) => results(page, backlog, filter))
-              : results(page, unread?.data, filter),
-        );
-  return [heading("Runs", controls(filter, find)), list];
+  return whenRead(
+    live("runs", { words, status, capability, before, children, limit: PAGE }),
+    (page) => {
+      const draw = (requests) => results(page, requests, filter);
+      // Runs need not wait for the unread requests to be counted, but "no run" must.
+      return page.runs.length ? draw(backlog.data) : whenRead(backlog, draw);
+    },
+  );
 }
 
 function controls(filter, isFocused) {
@@ -81,11 +84,10 @@ function results({ runs, next }, { requests = [], matching = 0, is_exact = true 
   const rows = [...waiting.map(asRun), ...runs];
   const newest = filter.before && link(["runs"], { ...filter, before: null });
   if (!rows.length) return [noRuns(filter), pages({ "Newest runs": newest })];
+  const total = `${is_exact ? "" : "Over "}${count(matching)} requests wait for a worker to read them.`;
   return [
     (matching > requests.length || !is_exact) &&
-      notice(
-        `${is_exact ? "" : "Over "}${count(matching)} requests wait for a worker to read them. ${count(requests.length)} are listed.`,
-      ),
+      notice(`${total} ${count(requests.length)} are listed.`),
     table("Runs", rows, (run, number) => `${run.capability} ${run.run_id ?? number}`, COLUMNS),
     pages({
       "Newest runs": newest,
