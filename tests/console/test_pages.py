@@ -15,17 +15,7 @@ pytestmark = pytest.mark.full
 MARKUP = "<img src=x onerror=alert(1)><b id=injected>bold</b>"
 
 
-@pytest.fixture
-def gateway(mesh):
-    return mesh.api
-
-
-@pytest.fixture
-def desk(mesh):
-    return mesh.rig
-
-
-def test_a_sub_agents_tokens_show_before_its_call_ends_and_a_reload_loses_nothing(visit, desk):
+def test_a_sub_agents_tokens_show_before_its_call_ends_and_a_reload_loses_nothing(visit, mesh):
     page = visit("try/answer")
     page.get_by_label("id", exact=True).fill("T-live")
     page.get_by_label("body").fill("wait live")
@@ -35,7 +25,7 @@ def test_a_sub_agents_tokens_show_before_its_call_ends_and_a_reload_loses_nothin
         expect(write.locator(".live")).to_have_text("You said: ")
         expect(write).to_contain_text("running")
         page.reload()
-    desk.open_gate("live")
+    mesh.rig.open_gate("live")
     expect(status_badge(page)).to_have_text("completed")
     write.locator("summary").click()
     expect(write.locator(".prose:not(.live)")).to_have_text(["Hmm.", "You said: wait live"])
@@ -43,8 +33,8 @@ def test_a_sub_agents_tokens_show_before_its_call_ends_and_a_reload_loses_nothin
     expect(page.locator("dl").first).to_contain_text("5 tokens")
 
 
-def test_a_retry_has_a_bar_of_its_own_and_its_false_start_is_taken_back(visit, gateway):
-    gateway.start("retried", "flaky")
+def test_a_retry_has_a_bar_of_its_own_and_its_false_start_is_taken_back(visit, mesh):
+    mesh.api.start("retried", "flaky")
     write = visit("runs/retried").locator("[data-call=write]")
     write.locator("summary").click()
     expect(write).to_contain_text("You said: flaky")
@@ -52,17 +42,17 @@ def test_a_retry_has_a_bar_of_its_own_and_its_false_start_is_taken_back(visit, g
     expect(write).not_to_contain_text("A false start")
 
 
-def test_an_escalation_is_edited_and_its_markup_stays_text(visit, gateway, desk):
-    gateway.start("markup", f"escalate {MARKUP}")
-    page = visit("inbox?queue=triage")
+def test_an_escalation_is_edited_and_its_markup_stays_text(visit, mesh):
+    mesh.api.start("markup", f"escalate {MARKUP}")
+    page = visit(f"inbox/{mesh.question_of('markup')}")
     expect(page.locator("p.message")).to_have_text(f"escalate {MARKUP}")
     expect(page.get_by_label("Reply")).to_have_value(f"You said: escalate {MARKUP}")
     expect(page.locator("#injected, main img")).to_have_count(0)
     page.get_by_label("Reply").fill("My own words")
     button(page, "Send your edit").click()
-    expect(page.get_by_text("Nothing is waiting for you")).to_be_visible()
+    expect(page.get_by_text("The reply was posted to the helpdesk.")).to_be_visible()
     assert (
-        until(lambda: (file := desk.folder / "posted-T-markup").exists() and file.read_text())
+        until(lambda: (file := mesh.rig.folder / "posted-T-markup").exists() and file.read_text())
         == "My own words"
     )
 
@@ -76,26 +66,26 @@ def test_an_escalation_is_edited_and_its_markup_stays_text(visit, gateway, desk)
     expect(page.locator("#injected, main img")).to_have_count(0)
 
 
-def test_a_redrive_is_counted_first_and_its_run_finishes(visit, gateway, desk):
-    gateway.start("redriven", "hold <b id=injected>scanner")
+def test_a_redrive_is_counted_first_and_its_run_finishes(visit, mesh):
+    mesh.api.start("redriven", "hold <b id=injected>scanner")
     page = visit("letters")
     group = page.locator("section", has_text="<b id=injected>scanner is broken")
     expect(group).to_contain_text("1 call to write failed")
-    desk.open_gate("bidinjectedscanner")
+    mesh.rig.open_gate("bidinjectedscanner")
     button(group, "Redrive").click()
     expect(page.get_by_role("dialog")).to_contain_text("Redrive 1 dead letter?")
     button(page, "Redrive 1").click()
     expect(group).to_have_count(0)
-    page.goto(f"{gateway.url}/#/runs/redriven")
+    page.goto(f"{mesh.api.url}/#/runs/redriven")
     expect(status_badge(page)).to_have_text("completed")
 
 
-def test_a_plan_shows_as_its_graph(visit, gateway):
-    run = gateway.post("/capabilities/planned/runs", {"input": "wait plan"}, status=202)
+def test_a_plan_shows_as_its_graph(visit, mesh):
+    run = mesh.api.post("/capabilities/planned/runs", {"input": "wait plan"}, status=202)
     page = visit(f"runs/{run['run_id']}")
     expect(page.locator(".node .badge")).to_have_text(["done", "running"])
     expect(page.locator(".graph path")).to_have_count(1)
-    gateway.post(f"/runs/{run['run_id']}/cancel")
+    mesh.api.post(f"/runs/{run['run_id']}/cancel")
 
 
 def test_a_token_is_asked_for_and_a_readers_changes_nothing(visit):
@@ -259,10 +249,10 @@ def test_a_page_that_cannot_reach_the_gateway_says_how_old_it_is(visit, mesh):
     expect(page.get_by_text("Nothing on this page is being updated")).to_be_hidden()
 
 
-def test_a_notice_shows_while_a_worker_is_recovering(visit, desk):
+def test_a_notice_shows_while_a_worker_is_recovering(visit, mesh):
     def tell(**condition):
         about = {"type": "condition", "service": "desk", "worker": "w", "at": time.time()}
-        desk.produce("registry", about | condition, key="condition/desk")
+        mesh.rig.produce("registry", about | condition, key="condition/desk")
 
     notice = visit("runs").get_by_text(f"A worker of desk is recovering: {MARKUP}")
     tell(recovering=MARKUP)
