@@ -33,7 +33,6 @@ _INDEXING_SECONDS = 2.0
 _MAX_USES = 100  # of one key for one thing, by different tokens
 _SETTLE_SECONDS = 2.0
 _SETTLED_AT_ONCE = 2000
-_NEWEST = 2**62
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class Actions:
 
     async def settle_forever(self, is_current: Callable[[], bool]) -> NoReturn:
         """Copies outcomes to the audit topic, which outlasts the receipts and rows."""
-        before = _NEWEST
+        before = actions.NEWEST
         while True:
             await asyncio.sleep(_SETTLE_SECONDS)
             if not is_current():  # it may not have read the outcomes that are already there
@@ -159,7 +158,7 @@ class Actions:
         db: Connection = self._database.db
         page = actions.newest(db, _SETTLED_AT_ONCE, before, is_open=1)
         found = [(audit, verdict) for _, audit in page if (verdict := verdict_of(db, audit))]
-        return found, page[-1].position if len(page) == _SETTLED_AT_ONCE else _NEWEST
+        return found, page[-1].position if len(page) == _SETTLED_AT_ONCE else actions.NEWEST
 
     def _earlier(
         self, asker: Asker, action: str, capability: str | None, subject: str | None

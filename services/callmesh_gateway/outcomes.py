@@ -12,7 +12,7 @@ from callmesh_gateway.backlog import Sample
 from callmesh_gateway.index import actions, gaps
 from callmesh_gateway.index.actions import Entry, Verdict
 from callmesh_gateway.index.events import refusal_of
-from callmesh_gateway.index.runs import question_of
+from callmesh_gateway.index.runs import has_run, question_of
 
 State = Literal["pending", "done", "refused", "unknown"]
 
@@ -50,10 +50,8 @@ class Outcomes:
             state, reason = "pending", None
         return Action(**dict(audit), position=entry.position, state=state, reason=reason)
 
-    def newest(
-        self, db: Connection, limit: int, before: int = 2**62, /, **equal: str | None
-    ) -> list[Action]:
-        return [self.of(db, entry) for entry in actions.newest(db, limit, before, **equal)]
+    def newest(self, db: Connection, limit: int, **equal: str | None) -> list[Action]:
+        return [self.of(db, entry) for entry in actions.newest(db, limit, actions.NEWEST, **equal)]
 
     def _is_missing(self, db: Connection, audit: Audit) -> bool:
         """Its gateway died before sending it, or a worker of 0.1.0 read it, and gave no receipt."""
@@ -80,8 +78,7 @@ def verdict_of(db: Connection, audit: Audit) -> Verdict | None:
 
 
 def _verdict_of_start(db: Connection, run_id: str, capability: str, at: float) -> Verdict | None:
-    query = "SELECT 1 FROM runs WHERE id = ? AND capability = ?"
-    if db.execute(query, (run_id, capability)).fetchone():
+    if has_run(db, run_id, capability):
         return Verdict(refused=False)
     refusal = refusal_of(db, run_id, capability, at - SKEW_SECONDS)
     return Verdict(True, refusal.message) if refusal else None

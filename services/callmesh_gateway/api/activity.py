@@ -39,7 +39,7 @@ async def list_actions(
     subject: Annotated[list[str] | None, Query(max_length=100, description="Any of these")] = None,
     key: Annotated[str | None, Query(max_length=1024, description="An Idempotency-Key")] = None,
     action: Text = None,
-    before: Annotated[int, Query(ge=0, lt=2**63, description="A `position`")] = 2**62,
+    before: Annotated[int, Query(ge=0, lt=2**63, description="A `position`")] = actions.NEWEST,
     limit: Limit = 100,
 ) -> list[AuditEntry]:
     """Who has asked any gateway to do what, newest first, and how each stands."""

@@ -1,5 +1,6 @@
 """Requests that have not begun."""
 
+from sqlite3 import Connection
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 from callmesh.views.backlog import Backlog, UnreadRequest
 from callmesh_gateway.api.common import Mesh, Text
 from callmesh_gateway.headlines import headline_of, value_in
+from callmesh_gateway.index.runs import has_run
 
 router = APIRouter(tags=["overview"])
 
@@ -55,14 +57,12 @@ async def show_backlog(
         text = f"{request.run_id or ''} {request.input}".casefold() if terms else ""
         return all(term in text for term in terms)
 
-    def has_no_run(request: UnreadRequest) -> bool:
-        """A worker commits its offset a moment after it begins, and a repeat starts nothing."""
-        query = "SELECT 1 FROM runs WHERE id = ? AND capability = ?"
-        return not mesh.database.db.execute(query, (request.run_id, request.capability)).fetchone()
+    def read(db: Connection) -> list[UnreadRequest]:
+        # A worker commits its offset a moment after it begins, and a repeat starts nothing.
+        wanted = filter(matches, sample.unread.requests)
+        return [each for each in wanted if not has_run(db, each.run_id, each.capability)]
 
-    found = await mesh.read(
-        lambda _: list(filter(has_no_run, filter(matches, sample.unread.requests)))
-    )
+    found = await mesh.read(read)
     found.sort(key=lambda request: request.sent_at, reverse=True)
     return BacklogNow(
         **point._asdict(),

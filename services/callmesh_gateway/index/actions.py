@@ -11,6 +11,7 @@ from callmesh.protocol.audit import OUTCOME, Audit
 from callmesh.protocol.events import Event
 from callmesh.protocol.records import Record
 
+NEWEST = 2**62  # beyond every position
 _SELECTIVE_INDEXES = ("key", "audit_by_key"), ("subject", "audit_of_subject")
 
 

@@ -44,6 +44,11 @@ def view_of(db: Connection, run_id: str, capability: str) -> RunView | None:
     return max(views, key=lambda view: view.row.accepted_at, default=None)
 
 
+def has_run(db: Connection, run_id: str | None, capability: str) -> bool:
+    query = "SELECT 1 FROM runs WHERE id = ? AND capability = ?"
+    return db.execute(query, (run_id, capability)).fetchone() is not None
+
+
 def question_of(db: Connection, question_id: str) -> QuestionView | None:
     found = db.execute("SELECT service FROM questions WHERE id = ?", (question_id,)).fetchone()
     return _question(db, found[0], row_key("question", question_id)) if found else None
@@ -112,14 +117,14 @@ def _summarise_run(db: Connection, run: tuple[str, str]) -> None:
         return
     row, request = view.row, view.row.request
     usage = row.outcome.usage if row.outcome else {}
-    tried_at = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at
     result = view.shown_result
+    labels = labels_of(result and result.output)
     summary = (
         *(*run, view.service, view.partition, request.root_id, request.parent, request.key),
         *(view.status, view.detail[:500], row.accepted_at, row.ended_at),
-        *(usage.get("tokens", 0), usage.get("usd", 0), tried_at, view.is_cancelling),
-        labels_of(result and result.output).get("decision"),
+        *(usage.get("tokens", 0), usage.get("usd", 0), row.tried_at, view.is_cancelling),
+        labels.get("decision"),
         *(view.hold_up or (None, None, None)),
     )
     db.execute(f"REPLACE INTO runs VALUES ({', '.join('?' * len(summary))})", summary)
-    texts.add_run(db, view)
+    texts.add_run(db, view, labels.values())

@@ -6,14 +6,14 @@ redacted. A text lasts as long as its event, or its run if that is longer.
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from sqlite3 import Connection
 from typing import Any
 
 from callmesh.protocol.events import Event
 from callmesh.protocol.records import Record
 from callmesh.views.runs import RunView
-from callmesh_gateway.headlines import Headline, headline_of, labels_of, value_in
+from callmesh_gateway.headlines import Headline, headline_of, value_in
 
 MAX_TERMS = 20
 MAX_CHARACTERS = 100_000  # of one input
@@ -37,8 +37,8 @@ def add_input(db: Connection, event: Event, record: Record) -> None:
     )
 
 
-def add_run(db: Connection, view: RunView) -> None:
-    request, result = view.row.request, view.shown_result
+def add_run(db: Connection, view: RunView, labels: Collection[str]) -> None:
+    request = view.row.request
     if request.parent is not None:
         return
     if request.input is not None and time.time() - view.row.accepted_at > _EVENTS_ARE_SURE_SECONDS:
@@ -47,12 +47,12 @@ def add_run(db: Connection, view: RunView) -> None:
             "ON CONFLICT DO NOTHING",
             (view.id, view.capability, *_columns(request.shown_input)),
         )
-    if labels := " ".join(labels_of(result and result.output).values()):
+    if labels:
         db.execute(
             "INSERT INTO texts (id, capability, labels) VALUES (?, ?, ?) "
             "ON CONFLICT DO UPDATE SET labels = excluded.labels "
             "WHERE labels IS NOT excluded.labels",
-            (view.id, view.capability, _spaced(labels)),
+            (view.id, view.capability, _spaced(" ".join(labels))),
         )
 
 

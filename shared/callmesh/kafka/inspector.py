@@ -25,11 +25,10 @@ from callmesh.kafka.destinations import partitions_of
 from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
 from callmesh.protocol.events import SIDE_KINDS, Event
-from callmesh.protocol.messages import RunState
+from callmesh.protocol.messages import Request, RunState, message_in
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import JobRow, RunRow, decode_row, row_key
-from callmesh.views.backlog import request_in
 from callmesh.views.letters import Letter, open_letters
 from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.redrive import Action, Plan, Planner
@@ -276,7 +275,8 @@ class Inspector:
             starts |= places | self.cluster.committed(group, list(places))
             owners[topic] = service
         for record in read_all(self.cluster, starts):
-            if record.key == call_id.encode() and (request := request_in(record)):
+            request = message_in(record.value) if record.key == call_id.encode() else None
+            if isinstance(request, Request):
                 yield Located(
                     owners[record.topic], record.partition or 0, request.capability, call_id
                 )

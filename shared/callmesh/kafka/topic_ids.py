@@ -109,7 +109,8 @@ class TopicIds:
         offsets = dict(beginnings)
         for place in places:
             if place not in commits:
-                if self._has_history(place, origins.get(place.topic)):
+                origin = origins.get(place.topic)
+                if origin and origin.has_history(self._ids[place.topic], place.partition):
                     offsets[place] = ends[place]
                 continue
             offset, label = commits[place]
@@ -134,12 +135,6 @@ class TopicIds:
         }
         if not all(self._cluster.ends(served).values()):
             raise _state_lost(self._state_topic)
-
-    def _has_history(self, place: Place, origin: InputOrigin | None) -> bool:
-        """Whether the partition is older than the service. All of a later one is new work."""
-        if origin is None or origin.topic_id != self._ids[place.topic]:
-            return False
-        return place.partition < origin.partitions
 
 
 def label_for(topic_id: str) -> str:

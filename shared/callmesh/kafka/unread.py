@@ -80,4 +80,4 @@ def _lags(cluster: Cluster, offers: list[Registration]) -> dict[Place, list[_Lag
 def _is_skipped(place: Place, info: TopicInfo, readers: list[Registration]) -> bool:
     """Whether its first owner will begin at its end."""
     origins = filter(None, (reader.input_origin for reader in readers))
-    return any(o.topic_id == info.id and place.partition < o.partitions for o in origins)
+    return any(origin.has_history(info.id, place.partition) for origin in origins)

@@ -519,3 +519,11 @@ def decode_message(value: bytes | None) -> Message:
     if not value:
         raise BadValue("the message is empty")
     return parse_value(message_adapter(), value, "the message")
+
+
+def message_in(value: bytes | None) -> Message | None:
+    """For those who only look at a record, and leave it to a worker to refuse a bad one."""
+    try:
+        return decode_message(value)
+    except BadValue:
+        return None

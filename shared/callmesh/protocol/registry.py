@@ -19,6 +19,10 @@ class InputOrigin(Part):
     topic_id: Id
     partitions: int
 
+    def has_history(self, topic_id: str, partition: int) -> bool:
+        """Whether the partition is older than the service. All of a later one is new work."""
+        return topic_id == self.topic_id and partition < self.partitions
+
 
 class Registration(Versioned):
     """A service offers a capability. If several do, calls go to the latest to say so."""

@@ -74,6 +74,11 @@ class Dormancy:
     ready_at: Time | None = field(default=None, description="From when it is in that line")
     due_at: Time | None = field(default=None, description="Its earliest deadline")
 
+    @property
+    def is_in_line(self) -> bool:
+        """Whether it waits because its capability is full, or paused."""
+        return self.queued and self.line is not None
+
 
 @slotted
 class WorkRow(Expiring):
@@ -89,6 +94,11 @@ class WorkRow(Expiring):
     dormant: Dormancy | None = field(default=None, description="Absent while it is in memory")
     outcome: Outcome | None = None
     ended_at: Time | None = None
+
+    @property
+    def tried_at(self) -> float:
+        """When it was accepted, or last retried."""
+        return self.accepted_at
 
     def encode(self) -> bytes:
         if (outcome := self.outcome) and outcome.failure is None:
@@ -136,6 +146,10 @@ class RunRow(WorkRow):
     )
     recalled: Turn | None = field(default=None, description="The try that its caller cancelled")
     failed_at: int | None = field(default=None, description="The entry that a retry goes back to")
+
+    @property
+    def tried_at(self) -> float:
+        return self.revised_at or self.accepted_at
 
 
 @slotted

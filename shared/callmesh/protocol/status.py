@@ -21,7 +21,7 @@ def _status_of_open(
 ) -> tuple[RunStatus, str]:
     if isinstance(row, RunRow) and (row.parked is not None or row.paused):
         return ("paused", "") if row.parked is None else ("parked", row.parked)
-    if row.dormant and row.dormant.queued and row.dormant.line:
+    if row.dormant and row.dormant.is_in_line:
         return "waiting", f"for its turn: {row.request.capability} is full, or paused"
     if held := [call for call in calls if call.state in ("held", "unavailable")]:
         return "held", describe_call(min(held, key=lambda call: call.state != "held"))

@@ -9,12 +9,12 @@ from pydantic_core import from_json
 
 from callmesh.protocol.audit import tag_of
 from callmesh.protocol.cloudevents import payload_of
-from callmesh.protocol.messages import Request, RunStatus, decode_message
+from callmesh.protocol.messages import Request, RunStatus, message_in
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import CallRow, JobRow, RunRow
 from callmesh.protocol.secrets import SecretFields, joined, masked
-from callmesh.protocol.values import BadValue, Json, preview
+from callmesh.protocol.values import Json, preview
 
 
 class UnreadRequest(NamedTuple):
@@ -52,9 +52,9 @@ class Unread:
             shown = _input_in(record, reader.secrets.input if reader.secrets else [])
             about = service, reader.capability, record.timestamp
             self.requests.append(UnreadRequest(*about, None, None, shown))
-        request = None if readers else request_in(record)
-        if request and (name := (request.capability, request.call_id)) not in self._ids:
-            self._ids.add(name)
+        request = None if readers else message_in(record.value)
+        if isinstance(request, Request) and (request.capability, request.call_id) not in self._ids:
+            self._ids.add((request.capability, request.call_id))
             request.secrets = joined(request.secrets, secrets.get(request.capability))
             about = service, request.capability, record.timestamp
             root = request.root_id if request.parent else None
@@ -73,7 +73,7 @@ class HoldUp(NamedTuple):
 
 def hold_up_of(row: RunRow | JobRow, calls: list[CallRow], status: RunStatus) -> HoldUp | None:
     own = row.request.capability
-    if status == "waiting" and row.dormant and row.dormant.queued and row.dormant.line:
+    if status == "waiting" and row.dormant and row.dormant.is_in_line:
         return HoldUp(own, row.dormant.ready_at or row.accepted_at, "queue")
     if status not in ("running", "held", "parked"):
         return None
@@ -109,14 +109,6 @@ def backlogs_of(
             backlogs[capability].queued += count
         backlogs[capability].note_wait(since)
     return dict(sorted(backlogs.items()))
-
-
-def request_in(record: Record) -> Request | None:
-    try:
-        message = decode_message(record.value)
-    except BadValue:
-        return None
-    return message if isinstance(message, Request) else None
 
 
 def _input_in(record: Record, secret_fields: list[str]) -> str:

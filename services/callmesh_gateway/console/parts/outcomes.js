@@ -62,11 +62,14 @@ function trayItem(action) {
   return line(action, [`${verb}: `, h("a", { href }, about)], dismiss);
 }
 
-/** What other people and other windows have asked, and no worker has read. `filter` is the API's. */
+/** What anyone has asked, and no worker has read. `filter` is the API's. */
+export const pendingActions = (filter) =>
+  (live("audit", { ...filter, limit: 20 }).data ?? []).filter(({ state }) => state === "pending");
+
+/** Those of other people and other windows. */
 export function pendingElsewhere(filter) {
   const ours = new Set(allActions().map(({ key }) => key));
-  const records = live("audit", { ...filter, limit: 20 }).data ?? [];
-  return records.filter(({ state, key }) => state === "pending" && !ours.has(key));
+  return pendingActions(filter).filter(({ key }) => !ours.has(key));
 }
 
 export const pendingNotices = (records, what) =>

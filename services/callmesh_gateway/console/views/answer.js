@@ -5,10 +5,9 @@ import { path, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { draft } from "../core/drafts.js";
 import { link } from "../core/links.js";
-import { live } from "../core/live.js";
 import { field } from "../parts/basics.js";
 import { actionButton } from "../parts/buttons.js";
-import { outcomeIn, pendingElsewhere, pendingNotices } from "../parts/outcomes.js";
+import { outcomeIn, pendingActions, pendingElsewhere, pendingNotices } from "../parts/outcomes.js";
 
 export const answerSlot = (id) => `answer ${id}`;
 
@@ -16,9 +15,7 @@ export function answering(question, about) {
   const { id } = question;
   const [slot, comment] = [answerSlot(id), draft(`comment ${id}`)];
   const others = pendingElsewhere({ subject: id });
-  const commands =
-    live("audit", { subject: question.run_id, action: "cancel", limit: 5 }).data ?? [];
-  const cancels = commands.filter(({ state }) => state === "pending");
+  const cancels = pendingActions({ subject: question.run_id, action: "cancel" });
   const isSent = isAccepted(latestIn(slot) ?? {});
   const url = withQuery(path`inbox/${id}/answer`, { wait: 0 });
   return {

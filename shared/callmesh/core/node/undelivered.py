@@ -12,16 +12,14 @@ from callmesh.protocol.letters import DeadLetter, FailedCall
 from callmesh.protocol.messages import (
     Addressed,
     Failure,
-    Message,
     Outcome,
     Reply,
     Request,
-    decode_message,
+    message_in,
     secret_fields_in,
 )
 from callmesh.protocol.names import digest
 from callmesh.protocol.records import Record
-from callmesh.protocol.values import BadValue
 
 
 class Substitute(NamedTuple):
@@ -33,7 +31,7 @@ def substitute_for(
     record: Record, why: str, service: str, layout: Layout, now: float, number: int
 ) -> Substitute:
     """`number` tells apart the letters of records that are alike, and are sent together."""
-    message = _message_in(record)
+    message = message_in(record.value)
     if isinstance(message, Request) and message.parent and (address := reply_address(record)):
         failure = Failure(
             kind="unavailable",
@@ -63,10 +61,3 @@ def substitute_for(
         letter.call = FailedCall(call_id=message.call_id, root=message.root_id)
         letter.topic = letter.partition = None
     return Substitute(letter.record(layout.topics.dlq, record, layout.max_letter_bytes), letter)
-
-
-def _message_in(record: Record) -> Message | None:
-    try:
-        return decode_message(record.value)
-    except BadValue:
-        return None

@@ -118,7 +118,7 @@ class Stepper:
     def _mark_begun(self, run: Run) -> None:
         run.move("begin")
         self._take_place(run)
-        waited = self._world.now - (run.row.revised_at or run.row.accepted_at)
+        waited = self._world.now - run.row.tried_at
         self._world.observe(Queued(run.row.request.capability, waited))
         self._world.event("started", run.row.request)
 

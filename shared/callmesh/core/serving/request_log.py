@@ -119,9 +119,8 @@ class RequestLog:
             self._world.ended(request, shown, failure, outcome.usage, eager=eager)
         self.reply(request, outcome, row.reply_to, row.traceparent, eager=eager, events=events)
         is_run = isinstance(row, RunRow)
-        began = (row.revised_at if isinstance(row, RunRow) else None) or row.accepted_at
         self._world.observe(
-            Ended("run" if is_run else "agent", row, began, self._world.now, outcome)
+            Ended("run" if is_run else "agent", row, row.tried_at, self._world.now, outcome)
         )
         row.outcome, row.ended_at, row.reply_to = outcome, self._world.now, []
         row.idle = False
