@@ -252,6 +252,9 @@ def test_it_fits_a_phone_and_shows_the_whole_reply(mesh, visit):
     assert overflow() == 0
     button(page, "Approve").tap()
     expect(page.get_by_role("link", name="Back to the inbox")).to_be_in_viewport()
+    # Until its outcome has come and gone, the page moves, and a tap could miss.
+    outcome(page, "done")
+    expect(page.locator(".outcome")).to_have_count(0)
     page.get_by_role("link", name="All questions").tap()
     expect(page.get_by_text("Nothing is waiting for you")).to_be_visible()
     until(lambda: mesh.posted(run))
