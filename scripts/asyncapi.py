@@ -37,6 +37,7 @@ _CHANNELS = {
             "locate",
             "lease",
             "handback",
+            "steps",
             "tick",
         ),
         _BOTH,

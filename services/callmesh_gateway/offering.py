@@ -30,7 +30,8 @@ class Offering:
         return {
             entry.capability: entry
             for entry in self.gateway.registry.directory.serving()
-            if any(fnmatchcase(entry.capability, pattern) for pattern in self._patterns)
+            if not entry.internal
+            and any(fnmatchcase(entry.capability, pattern) for pattern in self._patterns)
         }
 
     async def result(self, run: Run, tell: Callable[[str], Awaitable[Any]]) -> Result:

@@ -59,6 +59,9 @@ class AgentDefinition:
     reserve: Reserve | None = None
     approval: str | None = None
     read_only: bool = False
+    # It is the other half of one workflow, as `adapters/_serving.py` declares them. It always runs
+    # in the run's worker, its steps are the run's, and each step starts its attempt timeout afresh.
+    is_part_of_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class WorkflowDefinition:
     id: Callable[[Any], object] | None = None
     redact: Callable[[str], str] | None = None
     compare_inputs: bool = True
+    has_steps: bool = False  # it calls an agent that `is_part_of_run`
 
     def key_of(self, value: Any) -> str | None:
         return None if self.key is None else _name("key", self.key, value, MAX_KEY_LENGTH)

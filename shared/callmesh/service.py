@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar, overload
 from uuid import UUID
 
@@ -218,6 +219,12 @@ class Service:
             return handler
 
         return declare
+
+    def _join(self, workflow: str, agent: str) -> None:
+        """Makes the agent a part of that workflow's runs: see `AgentDefinition.is_part_of_run`."""
+        self._agents[agent] = replace(self._agents[agent], is_part_of_run=True)
+        joined = self._latest[workflow] = replace(self._latest[workflow], has_steps=True)
+        self._workflows[workflow][joined.version] = joined
 
     def _versions(self, capability: str) -> dict[int, WorkflowDefinition]:
         return self._workflows.get(capability, {})

@@ -88,6 +88,10 @@ class WorkflowContext:
         return dict(self._instance.usage)
 
     @property
+    def _key(self) -> str | None:
+        return self._instance.request.key
+
+    @property
     def _replays_first_release(self) -> bool:
         """Whether release 0.1.0 first took this step, which a pattern must then take as it did."""
         return self._instance.is_under_first_rules

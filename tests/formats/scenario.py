@@ -22,11 +22,13 @@ from callmesh.protocol.messages import (
     Outcome,
     Query,
     RetryRun,
+    StepsTaken,
     Tick,
 )
 from callmesh.protocol.records import Record
-from callmesh.protocol.registry import Condition, Heartbeat, Pause, Recall
+from callmesh.protocol.registry import Condition, Heartbeat, Pause, Recall, StepsKept
 from callmesh.protocol.rows import DeferredRow, ForwardRow
+from callmesh.protocol.steps import ConversationRow, StepRow
 from callmesh.testing import Mesh
 
 step = Capability("step", str, str)
@@ -35,6 +37,21 @@ guarded = Capability("guarded", str, str)
 # In the supervisor or beside it, and read-only or not.
 PATHS = {name: Capability(name, str, str) for name in ("local", "local-early", "early")}
 TICKETS, RESULTS = Topic("{namespace}.tickets"), Topic("{namespace}.results")
+
+
+_STEP = StepRow(
+    name="search/0a",
+    place=0,
+    execution="worker-1",
+    call_id="away",
+    turn=(0, 1, 0),
+    usage={"tokens": 5},
+    given="1b",
+    shape="2c",
+    said=[("token", "hello")],
+    conversation="adds",
+    value={"found": 1},
+)
 
 
 def services(*, healthy):
@@ -190,6 +207,8 @@ async def _add_format_2(mesh):
     cancel = Cancel(capability="story", call_id="deferred")
     rows = {
         "forward/question": ForwardRow(partition=1, expires_at=mesh._log.now + 3600),
+        "step/run/story/gone/0": _STEP,
+        "conversation/story/gone/0": ConversationRow(text='["hello"]\n'),
         "deferred/0002/9/1": DeferredRow(
             message=cancel, lane="control", partition=0, offset=1, written_at=1
         ),
@@ -204,12 +223,14 @@ def _add_leases(mesh):
     for message in (
         Lease(life="worker.0", calls=[call]),
         Handback(life="worker.0", call=call, outcome=Outcome(output="AWAY")),
+        StepsTaken(call=call, steps=[_STEP]),
         Tick(id="worker.1/2/3"),
     ):
         mesh._log.append([Record(control, 0, b"worker.0", message.encode())])
     about = {"recovering": "evicted", "suspects": 1, "outlived": ["worker.0"]}
     for entry in (
         Recall(service="agents", calls=[call]),
+        StepsKept(service="agents", counts={"worker-1": 1, "worker-2": None}),
         Condition(service="agents", worker="worker", at=mesh._log.now, **about),
     ):
         mesh._log.append([Record(topics.registry, 0, entry.key.encode(), entry.encode())])

@@ -7,6 +7,7 @@ from callmesh.core.outside import control_record, new_request, request_record
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.events import Event
 from callmesh.protocol.messages import AgentEvent, Cancel, Outcome, PauseRun, Signal
+from callmesh.protocol.steps import StepRow
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
 
@@ -25,7 +26,8 @@ class Worker:
         self.host = MemoryHost(fleet.service, fleet.log, name, **fleet.layout)
         self.node = self.host.node
         self.running = {}  # each input's execution
-        self._rows = {}
+        self._rows, self._steps = {}, {}
+        self.kept = Counter()  # how many of each input's steps it has been told are committed
         self.stopped = []
         self.is_stalled = self.commits_hang = False
         self._fleet = fleet
@@ -62,6 +64,16 @@ class Worker:
         token = AgentEvent(kind="token", at=now, execution=execution, sequence=0, text=words)
         self.node.on_relayed(self._rows[text], [token], True, now)
 
+    def take_step(self, text, name):
+        line, execution = self._steps[text], self.running[text]
+        about = {"call_id": text, "turn": self._rows[text].request.turn, "execution": execution}
+        after = line[-1].execution if line else None
+        line.append(StepRow(name=name, place=len(line), after=after, **about))
+        self.node.on_steps(execution, line[-1:])
+
+    def steps_of(self, text):
+        return [step.name for step in self._steps[text]]
+
     def turn(self):
         self.host.follow_registry()
         if self.node.serving:
@@ -78,8 +90,11 @@ class Worker:
         for begin in effects.begin:
             text = begin.requests[0].input
             self.running[text], self._rows[text] = begin.execution, begin.rows[0]
+            self._steps[text] = [*map(StepRow.parse, begin.earlier.steps if begin.earlier else ())]
             self._fleet.starts[text] += 1
             self._fleet.began_at[text] = self.host.now
+        for text, execution in self.running.items():
+            self.kept[text] = dict(effects.kept).get(execution, self.kept[text])
         for text in [text for text, execution in self.running.items() if execution in effects.stop]:
             self.stopped.append(text)
             self.node.on_finished(self.running.pop(text), [])

@@ -18,6 +18,7 @@ def check_idle(worker):
         "instances": len(core._shared.instances._live) + core._shared.instances._bytes,
         "jobs": sum(abs(agent.open_jobs) + abs(agent.open_bytes) for agent in agents),
         "errands": len(core._away._errands),
+        "steps": len(core._keeping._uncommitted),
         "suspects": len(core._scheduler.suspects) + len(core._scheduler.suspects._on_trial),
         "slots": sum(abs(agent.slots_used) for agent in agents),
         "calls behind breakers": sum(len(b._waiting) for b in core._breakers._breakers.values()),

@@ -22,6 +22,7 @@ from simulation.leftovers import check_empty, check_idle, check_store
 from simulation.people import People
 from simulation.repeats import Repeats
 from simulation.services import services
+from simulation.steps import Steps
 from simulation.violation import Violation, require
 
 _NAMESPACE = "sim"
@@ -61,7 +62,7 @@ class Simulation:
             self.layout["max_batch_bytes"] = 2000
         self.groups = [Group(self, service) for service in services(rng.choice([1, 2, 1000]))]
         self.heavy_steps = rng.choice([0, 0, 0.1, 0.5])
-        self.repeats = Repeats()
+        self.repeats, self.steps = Repeats(), Steps(self)
         self.commitment = Commitment()
         self.carrier_news = rng.choice([0, 0.1, 0.5])
         self.silent = set()

@@ -328,7 +328,10 @@ class Worker:
         self._simulation.seen["local calls"] += sum(type(o) is Stayed for o in effects.observations)
         for begin in effects.begin:
             self._begin(begin)
+        for kept in effects.kept:
+            self._simulation.steps.on_kept(*kept)
         for execution in effects.stop:
+            self._simulation.steps.on_ended(execution)
             self._clock.note(self.name, "stops", execution)
             self._simulation.repeats.on_stopped(execution)
             if outcomes := self._running.get(execution):
@@ -347,7 +350,9 @@ class Worker:
         self._running[begin.execution] = outcomes
         if any(outcome is None for outcome in outcomes):
             self.later(0, lambda: self.die("a request killed it", by_poison=True))
-        elif max(seconds) < math.inf:
+            return
+        self._simulation.steps.on_begun(self, begin)
+        if max(seconds) < math.inf:
             # Not `later`: with the process stalled, the order of this and its timeout is unknown.
             self._clock.after(max(seconds), self._finish, begin.execution, outcomes)
 
@@ -359,6 +364,7 @@ class Worker:
     def _finish(self, execution, outcomes):
         if self._running.pop(execution, None):
             self._simulation.repeats.on_finished(execution)
+            self._simulation.steps.on_ended(execution)
             self.node.on_finished(execution, outcomes)
             self.wake()
 

@@ -31,6 +31,7 @@ from callmesh.protocol.letters import DeadLetter
 from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import JobRow
+from callmesh.protocol.steps import StepRow
 from callmesh.runtime.handlers import Handlers
 from callmesh.runtime.logs import warn
 from callmesh.runtime.resources import Resources
@@ -80,6 +81,7 @@ class Host:
             self._send_event,
             self._on_finished,
             self._on_relayed,
+            self._on_steps,
             monitor.enter if monitor.is_tracing else None,
         )
         self._loop = asyncio.get_running_loop()
@@ -160,6 +162,10 @@ class Host:
 
     def _on_finished(self, execution: str, outcomes: list[Outcome]) -> None:
         self.node.on_finished(execution, outcomes)
+        self.wake()
+
+    def _on_steps(self, execution: str, steps: list[StepRow]) -> None:
+        self.node.on_steps(execution, steps)
         self.wake()
 
     def _relay(self) -> None:
@@ -357,6 +363,8 @@ class Host:
         if self._started or effects.eager_events:
             started, self._started = self._records_of(self._started), []
             connection.event_sender.send_and_forget(effects.eager_events + started)
+        for execution, count in effects.kept:
+            self.handlers.on_kept(execution, count)
         for execution in effects.stop:
             self.handlers.stop(execution)
         for warning in effects.warnings:

@@ -28,10 +28,12 @@ from callmesh.protocol.limits import (
     MAX_EVENT_TEXT_BYTES,
     MAX_RELAYED_EVENTS,
     MAX_RUNS_PER_QUERY,
+    MAX_STEPS_PER_MESSAGE,
 )
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, redacted, secrets_in
 from callmesh.protocol.slotted import Remembered, Stored, adapter_of, checked, field, slotted
+from callmesh.protocol.steps import StepRow
 from callmesh.protocol.values import BadValue, Json, parse_value
 
 Status = Literal["completed", "failed", "cancelled"]
@@ -79,6 +81,9 @@ class Outcome:
     )
     traceback: Traceback | None = field(
         default=None, description="Of an exception that the handler did not expect"
+    )
+    has_steps: Literal[True] | None = field(
+        default=None, description="The callee keeps steps for a later try, until `call_closed`"
     )
     _json: Remembered = field(default=None, init=False)
 
@@ -262,6 +267,7 @@ class Reply(Attempted, Outcome):
             failure=outcome.failure,
             usage=outcome.usage,
             charged=outcome.charged,
+            has_steps=outcome.has_steps,
             early_events=events,
             secret=True if request.secrets and request.secrets.output else None,
             # A calling run writes the dead letter. Nobody else is shown the callee's code.
@@ -410,9 +416,10 @@ class Result(Stored):
 
 @checked
 class CallClosed(Addressed):
-    """Tells the partition that a call was on before a resize to stop passing its replies on."""
+    """A run's call is over. Goes to a callee with its steps, or to its home before a resize."""
 
     type: Literal["call_closed"] = "call_closed"
+    early_digest: Digest | None = field(default=None, description="As in the request")
 
 
 @checked
@@ -476,6 +483,15 @@ class Handback(Stored):
     secret: Literal[True] | None = field(default=None, description="The output holds a secret")
 
 
+@slotted
+class StepsTaken(Stored):
+    """Gives a partition's owner the next steps of a call that is leased. It renews the lease."""
+
+    type: Literal["steps"] = "steps"
+    call: LeasedCall
+    steps: Annotated[list[StepRow], Field(min_length=1, max_length=MAX_STEPS_PER_MESSAGE)]
+
+
 @checked
 class Tick(Stored):
     """An owner writes this to its own partition. Having read it, it has read all earlier leases."""
@@ -498,6 +514,7 @@ Message = (
     | Query
     | Lease
     | Handback
+    | StepsTaken
     | Tick
 )
 
@@ -507,7 +524,7 @@ def secret_fields_in(message: Message | None) -> list[str]:
     if isinstance(message, Request) and message.secrets:
         return message.secrets.input
     is_secret = isinstance(message, Reply | Signal | Handback) and message.secret
-    return [WHOLE_VALUE] if is_secret else []
+    return [WHOLE_VALUE] if is_secret or isinstance(message, StepsTaken) else []
 
 
 @cache

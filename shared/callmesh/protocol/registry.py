@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, TypeAdapter
 
 from callmesh.protocol.base import CapabilityName, Count, ErrorText, Id, Part, Time, Versioned
 from callmesh.protocol.budget import Reserve
-from callmesh.protocol.limits import MAX_LIVES_TOLD
+from callmesh.protocol.limits import MAX_CALLS_PER_LEASE, MAX_LIVES_TOLD
 from callmesh.protocol.messages import LeasedCalls
 from callmesh.protocol.names import Lane, partition_of
 from callmesh.protocol.secrets import SecretFields
@@ -42,6 +42,9 @@ class Registration(Versioned):
     approval: str | None = Field(default=None, description="The queue that approves each call")
     read_only: Literal[True] | None = Field(
         default=None, description="A run may send its request before its own commit"
+    )
+    internal: Literal[True] | None = Field(
+        default=None, description="Only one workflow of its service can call it"
     )
     description: str = ""
     input_schema: dict[str, Any] = Field(default_factory=dict)
@@ -165,7 +168,22 @@ class Recall(Versioned):
         return f"recall/{self.service}"
 
 
-RegistryEntry = Registration | Heartbeat | Pause | Condition | Recall
+class StepsKept(Versioned):
+    """Answers `steps` messages, for the same reason as a recall."""
+
+    type: Literal["steps_kept"] = "steps_kept"
+    service: str
+    counts: dict[Id, Count | None] = Field(
+        max_length=MAX_CALLS_PER_LEASE,
+        description="By execution: how many steps are committed. Null if others took their place.",
+    )
+
+    @property
+    def key(self) -> str:
+        return f"steps_kept/{self.service}"
+
+
+RegistryEntry = Registration | Heartbeat | Pause | Condition | Recall | StepsKept
 
 
 @cache

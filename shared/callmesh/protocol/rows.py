@@ -27,6 +27,7 @@ from callmesh.protocol.names import Lane
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import FieldNames
 from callmesh.protocol.slotted import Remembered, Stored, checked, field, slotted
+from callmesh.protocol.steps import ConversationRow, StepRow
 from callmesh.protocol.values import explain
 
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_.-]*").fullmatch
@@ -298,6 +299,9 @@ class CallRow(Stored):
     moved_from: list[int] | None = field(default=None, description="Partitions, by each resize")
     scopes: list[Scope] = field(default_factory=list, description="Outermost first")
     share: float | None = field(default=None, description="Of what they have left, for a workflow")
+    steps: dict[str, Literal["here", "there"]] | None = field(
+        default=None, description="By capability: where a failed attempt has left its steps"
+    )
 
     def encode(self) -> bytes:
         return self._encode_around(self.request, "input", self.request._json)
@@ -451,6 +455,8 @@ Row = (
     | OwnerRow
     | DeferredRow
     | ForwardRow
+    | StepRow
+    | ConversationRow
 )
 
 

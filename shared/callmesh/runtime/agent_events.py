@@ -8,6 +8,7 @@ that has been committed meanwhile go straight to the topic.
 
 from collections import deque
 from collections.abc import Callable, Set
+from typing import Any
 
 from callmesh.protocol.events import Draft, draft_event
 from callmesh.protocol.messages import AgentEvent, Request
@@ -35,10 +36,15 @@ class Reporter:
         self._publish = publish
         self._held: deque[AgentEvent] = deque()  # up to MAX_EVENTS_PER_EXECUTION
 
-    def report(self, request: Request, kind: str, sequence: int, text: str | None) -> None:
+    def report(
+        self, request: Request, kind: str, sequence: int, text: str | None, more: dict[str, Any]
+    ) -> None:
+        """An event that is held goes without `more`."""
         execution, now, shown = self._execution, self._clock(), text and hide(text, self._secrets)
         if self._publish:
             details = {"execution": execution, "sequence": sequence, "text": shown}
+            if more:
+                details |= more | {"output": more["output"] and hide(more["output"], self._secrets)}
             self._publish(draft_event(request, kind, self._service, now, **details))
         else:
             self._held.append(

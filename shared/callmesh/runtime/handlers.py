@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from callmesh.agent_context import AgentContext, BatchContext
@@ -19,11 +20,13 @@ from callmesh.protocol.events import Draft
 from callmesh.protocol.messages import AgentEvent, Failure, Outcome, Request
 from callmesh.protocol.rows import JobRow
 from callmesh.protocol.secrets import hide
+from callmesh.protocol.steps import StepRow
 from callmesh.protocol.values import BadValue, clip_traceback, explain, text_of, traceback_of
 from callmesh.runtime.agent_events import Reporter
 from callmesh.runtime.logs import CURRENT_JOB, CURRENT_SECRETS, ids_of
 from callmesh.runtime.resources import Resources
 from callmesh.service import Service
+from callmesh.step_log import StepLog
 
 log = logging.getLogger("callmesh.agent")
 
@@ -47,10 +50,12 @@ class Handlers:
         on_event: Callable[[Draft], None],
         on_finished: Callable[[str, list[Outcome]], None],
         on_relayed: Callable[[JobRow, list[AgentEvent], bool], None],
+        on_steps: Callable[[str, list[StepRow]], None],
         enter_span: Callable[[Span], None] | None = None,
     ) -> None:
         """`on_relayed` is given an early request's events, and whether they are its last."""
         self._on_relayed = on_relayed
+        self._on_steps = on_steps
         # By execution: for each request that is early, its job's row and its events.
         self._early: dict[str, list[tuple[JobRow, Reporter]]] = {}
         self._enter_span = enter_span
@@ -77,12 +82,14 @@ class Handlers:
     def begin(self, begin: Begin) -> None:
         agent, now, contexts, early = begin.agent, self._clock(), [], []
         secrets: set[str] = set()
+        loop = asyncio.get_running_loop()
+        open_log = partial(self._open_log, begin, loop)
         for request, row in zip(begin.requests, begin.rows, strict=True):
             if request.secrets:
                 secrets |= request.carried_secrets()
             publish = None if request.is_early else self._on_event
             reporter = Reporter(self._service.name, begin.execution, secrets, self._clock, publish)
-            contexts.append(AgentContext(request, self._resources, reporter.report, now))
+            contexts.append(AgentContext(request, self._resources, reporter.report, now, open_log))
             if publish is None:
                 early.append((row, reporter))
         # A fresh context, so that no handler sees variables of the step that started it.
@@ -93,12 +100,14 @@ class Handlers:
             variables.run(CURRENT_JOB.set, (begin.requests[0], begin.rows[0]))
             if self._enter_span:
                 variables.run(self._enter_span, span_of_work(begin.rows[0]))
-        task = asyncio.get_running_loop().create_task(
-            self._execute(begin.execution, agent, contexts), context=variables
-        )
+        task = loop.create_task(self._execute(begin, contexts), context=variables)
         self._executions[begin.execution] = _Execution(agent, task, contexts)
         if early:
             self._early[begin.execution] = early
+
+    def on_kept(self, execution_id: str, count: int) -> None:
+        if execution := self._executions.get(execution_id):
+            execution.contexts[0]._steps.log.on_committed(count)
 
     def relay_events(self, older_than: float) -> None:
         """Of the handlers that are still running."""
@@ -113,6 +122,7 @@ class Handlers:
             execution.stopped_at = self._clock()
             for context in execution.contexts:
                 context._cancelled = True
+                _close_steps(context)
             execution.task.cancel()
             # A task that is cancelled before its first step runs none of its code.
             execution.task.add_done_callback(lambda _: self._end(execution_id, None))
@@ -132,20 +142,32 @@ class Handlers:
                 return name
         return None
 
-    async def _execute(
-        self, execution_id: str, agent: AgentDefinition, contexts: list[AgentContext]
-    ) -> None:
+    def _open_log(self, begin: Begin, loop: asyncio.AbstractEventLoop) -> StepLog:
+        if begin.agent.batch_size is not None:
+            raise TerminalError("a batch cannot take steps: declare it with service.agent")
+        if begin.earlier is None:
+            name = self._service.name
+            raise TerminalError(
+                f"steps need format 2, and service {name} is in format 1: "
+                "run `callmesh topics provision --upgrade`, and restart its workers"
+            )
+        return StepLog(begin.execution, begin.requests[0], begin.earlier, loop, self._on_steps)
+
+    async def _execute(self, begin: Begin, contexts: list[AgentContext]) -> None:
         """It reports its own end, as a callback would come a turn of the loop later."""
         try:
-            outcomes = await self._attempt(agent, contexts)
+            if begin.earlier and begin.earlier.steps:
+                contexts[0]._steps.carry_usage()
+            outcomes = await self._attempt(begin.agent, contexts)
         except asyncio.CancelledError:
-            self._end(execution_id, None)
+            self._end(begin.execution, None)
             raise
-        self._end(execution_id, outcomes)
+        self._end(begin.execution, outcomes)
 
     def _end(self, execution_id: str, outcomes: list[Outcome] | None) -> None:
         if (execution := self._executions.pop(execution_id, None)) is None:
             return
+        _close_steps(execution.contexts[0])
         if outcomes is None:
             failure = Failure(kind="error", message="the handler was cancelled", retryable=True)
             outcomes = [Outcome(failure=failure) for _ in execution.contexts]
@@ -167,6 +189,11 @@ class Handlers:
         if valid:
             results = await self._results(agent, valid, values)
             for context, result in zip(valid, results, strict=True):
+                if steps := context._opened_steps:
+                    is_error = isinstance(result, Exception)
+                    await steps.wind_up(
+                        will_retry=is_error and not isinstance(result, TerminalError)
+                    )
                 outcome = _outcome(agent, context, result)
                 outcomes[context] = outcome.without(CURRENT_SECRETS.get())
         return list(map(outcomes.__getitem__, contexts))
@@ -211,6 +238,11 @@ class Handlers:
             await asyncio.gather(running, return_exceptions=True)
             raise
         return await result if inspect.isawaitable(result) else result
+
+
+def _close_steps(context: AgentContext) -> None:
+    if context._opened_steps:
+        context._opened_steps.log.close()
 
 
 def _log_error(agent: AgentDefinition, request: Request, error: BaseException) -> None:

@@ -66,7 +66,8 @@ class Mesh:
 
     `resources` replaces what lifespans would yield. With `always_replay`, a run is rebuilt from
     its journal at every step, so code that is not deterministic parks it at once. With
-    `always_crash`, a worker loses its memory after every journal entry, and starts from its table.
+    `always_crash`, a worker loses its memory after every journal entry and every step of an agent,
+    and starts from its table.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Mesh:
         self._workers: dict[str, MemoryWorker] = {}
         self._unwinding: list[asyncio.Task[Any]] = []
         self._numbers = itertools.count(1)
+        self._news: asyncio.Future[None] | None = None  # that a handler waits for its worker
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -286,7 +288,9 @@ class Mesh:
                 if stand_in is not service:
                     self._workers[stand_in.name].host.register()
         resources = self._resources.get(service.name, {})
-        self._workers[service.name] = MemoryWorker(host, resources, fake_loop, self._always_crash)
+        self._workers[service.name] = MemoryWorker(
+            host, resources, fake_loop, self._always_crash, self._wake
+        )
 
     def _crash(self, name: str) -> None:
         if worker := self._workers.pop(name, None):
@@ -325,8 +329,11 @@ class Mesh:
             if done():
                 return
             if tasks := [task for worker in self._workers.values() for task in worker.real_tasks]:
+                self._news = asyncio.get_running_loop().create_future()
                 finished, _ = await asyncio.wait(
-                    tasks, timeout=_REAL_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    [*tasks, self._news],
+                    timeout=_REAL_TICK_SECONDS,
+                    return_when=asyncio.FIRST_COMPLETED,
                 )
                 self._log.now += 0 if finished else _REAL_TICK_SECONDS
                 continue
@@ -336,6 +343,10 @@ class Mesh:
                 return
             self._log.now = max(self._log.now, due)
         raise Stalled(self._why_stalled(f"the clock jumped {_MAX_CLOCK_JUMPS:,} times"))
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
     def _work_once(self) -> bool:
         loop = self._fake_loop

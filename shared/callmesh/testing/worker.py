@@ -10,6 +10,7 @@ from callmesh.core.workflow.loop import RunLoop
 from callmesh.protocol.events import Draft, event_records
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.rows import EntryRow, Row, RunRow, decode_row
+from callmesh.protocol.steps import StepRow
 from callmesh.runtime.handlers import Handlers
 from callmesh.runtime.logs import warn
 from callmesh.runtime.resources import Resources
@@ -20,13 +21,19 @@ class MemoryWorker:
     """Handlers run on `fake_loop` if there is one, and otherwise on the test's own loop."""
 
     def __init__(
-        self, host: MemoryHost, resources: Resources, fake_loop: RunLoop | None, always_crash: bool
+        self,
+        host: MemoryHost,
+        resources: Resources,
+        fake_loop: RunLoop | None,
+        always_crash: bool,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
         self.host = host
         self.is_due_to_crash = False
         self.counts: Counter[str] = Counter()
         self._always_crash = always_crash
         self._fake_loop = fake_loop
+        self._wake = wake
         self._finished: list[tuple[str, list[Outcome]]] = []
         self._handlers = Handlers(
             host.service,
@@ -35,6 +42,7 @@ class MemoryWorker:
             on_event=self._on_event,
             on_finished=lambda *ended: self._finished.append(ended),
             on_relayed=lambda row, events, last: host.node.on_relayed(row, events, last, host.now),
+            on_steps=self._on_steps,
         )
         self._events: list[Draft] = []
         host.assign(range(host.log.partitions))
@@ -68,6 +76,8 @@ class MemoryWorker:
         self.counts.update(each.what for each in effects.observations if isinstance(each, Counted))
         for begin in effects.begin:
             self._on_handlers_loop(partial(self._handlers.begin, begin))
+        for kept in effects.kept:
+            self._on_handlers_loop(partial(self._handlers.on_kept, *kept))
         for execution in effects.stop:
             self._on_handlers_loop(partial(self._handlers.stop, execution))
         if node.commit_within is None:
@@ -86,7 +96,9 @@ class MemoryWorker:
             self.host.table.write_young()
         changes = self.host.table.changes if self._always_crash else {}
         return any(
-            key.startswith("entry/") and self._is_progress(at, key) for _, at, key in changes
+            (key.startswith("entry/") and self._is_progress(at, key))
+            or (key.startswith("step/") and value is not None)
+            for (_, at, key), value in changes.items()
         )
 
     def _is_progress(self, partition: int, entry_key: str) -> bool:
@@ -99,6 +111,10 @@ class MemoryWorker:
     def _row(self, partition: int, key: str) -> Row | None:
         value = self.host.table.partitions[partition].get(key)
         return decode_row(key, value) if value else None
+
+    def _on_steps(self, execution: str, steps: list[StepRow]) -> None:
+        self.host.node.on_steps(execution, steps)
+        self._wake()
 
     def _on_event(self, event: Draft) -> None:
         self._events.append(event)

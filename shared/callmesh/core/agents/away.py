@@ -21,6 +21,7 @@ from callmesh.core.state.world import World
 from callmesh.protocol.limits import MAX_CALLS_PER_LEASE
 from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Request, Turn
 from callmesh.protocol.records import Record
+from callmesh.protocol.slotted import Stored
 
 RENEWAL_SECONDS = 1.0
 _MAX_RESEND_SECONDS = 30.0
@@ -188,8 +189,10 @@ class Away:
         self._send(errand.partition, message)
 
     def _send(self, partition: int, message: Lease | Handback) -> None:
-        world = self._world
-        if world.has_leases:
-            topic = world.topics.of(world.service.name, "control")
-            record = Record(topic, partition, world.life.encode(), message.encode())
-            world.effects.announcements.append(record)
+        if (world := self._world).has_leases:
+            world.effects.announcements.append(control_record_of(world, partition, message))
+
+
+def control_record_of(world: World, partition: int, message: Stored) -> Record:
+    topic = world.topics.of(world.service.name, "control")
+    return Record(topic, partition, world.life.encode(), message.encode())

@@ -8,6 +8,7 @@ from callmesh.definitions import AgentDefinition
 from callmesh.protocol.messages import Addressed, AgentEvent, Failure, LeasedCall, Outcome, Request
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import JobRow, row_key
+from callmesh.protocol.steps import Earlier, StepRow
 
 MAX_OPEN_JOBS = 50_000
 MAX_OPEN_BYTES = 64_000_000
@@ -27,6 +28,19 @@ class JobOwner(Protocol):
 
     def expire(self, job: "Job") -> None: ...
 
+    def steps_key(self, job: "Job") -> str:
+        """What the keys of its steps begin with."""
+
+    def earlier(self, job: "Job") -> Earlier: ...
+
+
+@dataclass(slots=True)
+class Tail:
+    """The end of a job's steps."""
+
+    count: int
+    last: StepRow | None
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -43,6 +57,8 @@ class Job:
     is_leased: bool = False
     queued_at: float = 0.0
     ready_since: float | None = None  # if later than its acceptance
+    may_have_steps: bool = True  # false spares a new job every look for them
+    tail: Tail | None = None  # once it has been looked for
 
     @property
     def as_leased(self) -> LeasedCall:
@@ -123,6 +139,10 @@ def job_key(call: Addressed | LeasedCall) -> str:
         return local_key(call)
     key, digest = row_key("job", call.capability, call.call_id), getattr(call, "early_digest", None)
     return key if digest is None else f"{key}/{digest}"
+
+
+def steps_of_job(key: str) -> str:
+    return f"step/{key}"
 
 
 def local_key(call: Addressed | LeasedCall) -> str:

@@ -1,27 +1,33 @@
 """Requests to agents, from acceptance to their stored outcome."""
 
+from dataclasses import replace
 from functools import partial
 
 from callmesh.core.agents.away import Away
-from callmesh.core.agents.job import Job, job_key, lost
+from callmesh.core.agents.job import Job, job_key, lost, steps_of_job
 from callmesh.core.agents.leasing import Leasing
 from callmesh.core.agents.scheduler import Scheduler
+from callmesh.core.agents.step_rows import StepRows
 from callmesh.core.calling.retries import final_failure, next_turn, note_failure, timed_out
 from callmesh.core.calling.routes import misrouted
 from callmesh.core.serving import blame
 from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions, denial_of
 from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
+from callmesh.core.state.numbered import delete_all
 from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState, decode_as
 from callmesh.protocol.base import add_usage
-from callmesh.protocol.messages import Addressed, Cancel, Failure, LeasedCall, Outcome
+from callmesh.protocol.messages import Addressed, CallClosed, Cancel, Failure, LeasedCall, Outcome
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import Dormancy, JobRow, QuestionRow, Tries
 from callmesh.protocol.status import status_of
+from callmesh.protocol.steps import Earlier
 
 # A run sends each attempt exactly once, so its calls need not be remembered for long.
 CHILD_WINDOW_SECONDS = 600.0
+# For a calling run that never says that it has given up.
+_STEPS_KEPT_SECONDS = 30 * 86_400.0
 _REDEPLOY_SECONDS = 5.0
 _TIMERS = "job retry", "job deadline"
 
@@ -48,6 +54,7 @@ class Jobs:
         self._requests = requests
         self._scheduler = scheduler
         self._lines = lines
+        self._steps = StepRows(state)
         self.open: dict[str, Job] = {}
         self.leasing = Leasing(state, scheduler, away, self)
 
@@ -80,6 +87,7 @@ class Jobs:
         self._requests.announce(request, eager=True)
         size = self._requests.save_accepted(key, row, is_new=known is None)
         job = self._track(key, row, size, is_counted=False)
+        job.may_have_steps = known is not None or request.turn != (0, 1, 0)
         if cancel := self._requests.early.take_cancel(request):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
         else:
@@ -120,6 +128,12 @@ class Jobs:
         row = self.find(cancel)
         if row and cancel.covers(row.request) and (job := self.load(job_key(cancel))):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
+
+    def on_call_closed(self, message: CallClosed) -> None:
+        """Unless an operator's retry has made the call again meanwhile."""
+        row = self.find(message)
+        if row is None or row.outcome is not None:
+            delete_all(self._state.table, steps_of_job(job_key(message)))
 
     def on_decision(self, question: QuestionRow) -> bool:
         """False if the approval was not for a job."""
@@ -173,6 +187,7 @@ class Jobs:
             return False
         self.leasing.on_attempt_over(job)
         self._forget(job)
+        self._steps.delete(job)
         self._requests.reply(ended.request, ended.outcome, row.reply_to, row.traceparent)
         self._state.put(job.key, ended)
         return True
@@ -206,8 +221,14 @@ class Jobs:
     def on_outcome(self, job: Job, outcome: Outcome) -> None:
         self.leasing.on_outcome(job, outcome)
 
+    def steps_key(self, job: Job) -> str:
+        return steps_of_job(job.key)
+
+    def earlier(self, job: Job) -> Earlier:
+        return Earlier(steps=self._steps.read(job))
+
     def finish(self, job: Job, outcome: Outcome) -> None:
-        outcome = outcome.without(self._world.layout.secrets)
+        outcome = self._steps.with_usage(job, outcome).without(self._world.layout.secrets)
         row, failure = job.row, outcome.failure
         if failure is None or row.request.parent is not None or row.spending:
             self._close(job, outcome)
@@ -329,12 +350,17 @@ class Jobs:
                 usage=add_usage(tries.usage, outcome.usage),
                 traceback=outcome.traceback or tries.traceback,
             )
+        # Only a calling run knows whether it will try again.
+        if outcome.failure and row.request.parent is not None and self._steps.has_any(job):
+            outcome = replace(outcome, has_steps=True)
+        else:
+            self._steps.delete(job)
         self._requests.settle(
             row, outcome, tries.failures if tries else [], eager=True, events=job.events
         )
         window = self._world.layout.duplicate_window
         if row.request.parent is not None:
-            window = min(window, CHILD_WINDOW_SECONDS)
+            window = _STEPS_KEPT_SECONDS if outcome.has_steps else min(window, CHILD_WINDOW_SECONDS)
         row.request = row.request.without_input()
         row.tries, row.spending = None, False
         blame.clear(row)

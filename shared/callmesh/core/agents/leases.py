@@ -7,9 +7,9 @@ stalled broker, or an open transaction that hides later records, would end every
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from callmesh.core.agents.away import RENEWAL_SECONDS
 from callmesh.core.agents.job import job_key
@@ -17,7 +17,9 @@ from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.limits import MAX_CALLS_PER_LEASE
 from callmesh.protocol.messages import LeasedCall, Tick, Turn
 from callmesh.protocol.records import Record
-from callmesh.protocol.registry import Recall
+from callmesh.protocol.registry import Recall, StepsKept
+
+T = TypeVar("T")
 
 
 class _Lease(NamedTuple):
@@ -40,6 +42,7 @@ class Leases:
         self._numbers = itertools.count()
         # By the batch that must commit first.
         self._recalls: dict[int, dict[Hashable, LeasedCall]] = {}
+        self._answers: dict[int, dict[str, int | None]] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._leases)
@@ -82,8 +85,16 @@ class Leases:
             self._world.after_commit(partial(self._send_recalls, batch))
         self._recalls.setdefault(batch, {})[job_key(call), call.turn] = call
 
+    def answer_steps(self, execution: str, count: int | None) -> None:
+        """Once they are committed."""
+        batch = self._world.batch
+        if batch not in self._answers:
+            self._world.after_commit(partial(self._send_answers, batch))
+        self._answers.setdefault(batch, {})[execution] = count
+
     def drop(self) -> None:
         self._recalls.clear()
+        self._answers.clear()
 
     def _tick_again(self) -> None:
         self._is_ticking = bool(self._leases)
@@ -98,8 +109,19 @@ class Leases:
         world.effects.records.append(Record(topic, self._state.partition, b"tick", value.encode()))
 
     def _send_recalls(self, batch: int) -> None:
-        world, calls = self._world, list(self._recalls.pop(batch, {}).values())
-        for at in range(0, len(calls), MAX_CALLS_PER_LEASE):
-            recall = Recall(service=world.service.name, calls=calls[at : at + MAX_CALLS_PER_LEASE])
-            record = Record(world.topics.registry, 0, recall.key.encode(), recall.encode())
-            world.effects.announcements.append(record)
+        for calls in _in_pieces(self._recalls.pop(batch, {}).values()):
+            self._announce(Recall(service=self._world.service.name, calls=calls))
+
+    def _send_answers(self, batch: int) -> None:
+        for counts in _in_pieces(self._answers.pop(batch, {}).items()):
+            self._announce(StepsKept(service=self._world.service.name, counts=dict(counts)))
+
+    def _announce(self, entry: Recall | StepsKept) -> None:
+        record = Record(self._world.topics.registry, 0, entry.key.encode(), entry.encode())
+        self._world.effects.announcements.append(record)
+
+
+def _in_pieces(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while piece := list(itertools.islice(rest, MAX_CALLS_PER_LEASE)):
+        yield piece

@@ -14,15 +14,17 @@ from callmesh.core.agents.away import RENEWAL_SECONDS, Away
 from callmesh.core.agents.job import Job, job_key
 from callmesh.core.agents.leases import Leases
 from callmesh.core.agents.scheduler import Scheduler
+from callmesh.core.agents.step_rows import StepRows
 from callmesh.core.agents.suspects import call_off_trial
 from callmesh.core.serving import blame
 from callmesh.core.state.carriers import sent_on
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, Tick
+from callmesh.protocol.messages import Handback, Lease, LeasedCall, Outcome, StepsTaken, Tick
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import ForwardRow, JobRow, row_key
-from callmesh.protocol.values import check_value
+from callmesh.protocol.steps import StepRow
+from callmesh.protocol.values import check_json, check_value
 
 _TICKS_FOR_WORD = 2
 _DEATHS_OF_A_CRASH_LOOP = 7  # a single killer is found in fewer quick deaths than this
@@ -43,6 +45,7 @@ class Leasing:
         self._scheduler = scheduler
         self._away = away
         self._jobs = jobs
+        self._steps = StepRows(state)
         self._began_at = state.world.now
         self._leases = Leases(state, self._on_lapsed)
 
@@ -173,10 +176,46 @@ class Leasing:
         self._away.note_applied(job, outcome)
         job.owner.finish(job, outcome)
 
+    # Steps.
+
+    def job_for_steps(self, call: LeasedCall) -> Job | None:
+        """Of a handler that runs as an errand. None if it has no job, or has begun here too."""
+        key = job_key(call)
+        job = self._jobs.in_memory(key)
+        row = None if job else self._jobs.find(call)
+        # Out of its line, or the errand's slot could be what that line waits for.
+        if row and row.request.turn == call.turn and (job := self._jobs.load(key)):
+            job.owner.resume(job)
+        return job if job and job.is_leased and job.row.request.turn == call.turn else None
+
+    def keep_steps(self, job: Job, steps: list[StepRow]) -> int | None:
+        """As `StepRows.append`. A job that gets further is no longer blamed for earlier deaths."""
+        count = self._steps.append(job, steps)
+        if count and job.row.starts:
+            self._scheduler.suspects.end_trial(job, save=False)
+            blame.clear(job.row)
+            job.owner.save(job)
+        return count
+
+    def _on_steps(self, message: StepsTaken, record: Record) -> None:
+        call = message.call
+        if (home := self._moved_to(call)) is not None and self._jobs.find(call) is None:
+            self._world.effects.records.append(sent_on(record, home))
+            return
+        for step in message.steps:
+            check_json(step.value_json, f"step {step.name}")
+        execution = message.steps[0].execution
+        if self._scheduler.running(execution) is None:  # or it is ours, and needs no message
+            self._on_renewal(call)
+            if job := self.job_for_steps(call):
+                self._leases.answer_steps(execution, self.keep_steps(job, message.steps))
+
     # Messages.
 
-    def on_message(self, message: Lease | Handback | Tick, record: Record) -> None:
+    def on_message(self, message: Lease | Handback | StepsTaken | Tick, record: Record) -> None:
         match message:
+            case StepsTaken():
+                self._on_steps(message, record)
             case Tick():
                 self._leases.on_tick(message)
             case Handback():

@@ -6,32 +6,43 @@ queues, slots, leases and suspicion of every other job. It begins once its call 
 its agent is read-only.
 
 A call travels through Kafka instead if it must wait for a person, or on disk, or if another worker
-may be able to begin it sooner.
+may be able to begin it sooner. One that has steps stays on the path where those are.
 """
 
+import itertools
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from callmesh.core.agents.job import Job, local_key, lost
 from callmesh.core.agents.jobs import Jobs
 from callmesh.core.agents.scheduler import Scheduler
+from callmesh.core.agents.step_rows import StepRows
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.routes import misrouted
 from callmesh.core.serving.lines import Lines
 from callmesh.core.state.batch import AT_ONCE
+from callmesh.core.state.numbered import conversation_of, delete_all, read_all, steps_of_run
 from callmesh.core.state.observations import Ended, Stayed
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.traces import traceparent_of_call
+from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.definitions import AgentDefinition
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.messages import Failure, Outcome, Request
-from callmesh.protocol.rows import CallRow, JobRow, LocalJob
+from callmesh.protocol.registry import Registration
+from callmesh.protocol.rows import CallRow, JobRow, LocalJob, MemoryRow, row_key
+from callmesh.protocol.steps import CONVERSATION, Earlier
+
+_HISTORY_POLL_SECONDS = 0.1
 
 
 class LocalJobs:
-    """One partition's. `calls` must be set before any call is made."""
+    """One partition's. `calls` and `key_of` must be set before any call is made."""
 
     calls: Calls
+    key_of: Callable[[RunId], str | None]
 
     def __init__(
         self, state: PartitionState, jobs: Jobs, scheduler: Scheduler, lines: Lines
@@ -42,6 +53,7 @@ class LocalJobs:
         self._leasing = jobs.leasing
         self._scheduler = scheduler
         self._lines = lines
+        self._steps = StepRows(state)
         self._uncommitted: defaultdict[int, list[Job]] = defaultdict(list)  # by batch
         # For the events of a handler that outlives this worker's hold on the partition.
         replies = state.world.topics.of(state.world.service.name, "replies")
@@ -49,18 +61,26 @@ class LocalJobs:
 
     # What a run's calls ask.
 
-    def agent_for(self, request: Request, home: int) -> AgentDefinition | None:
-        """None if the request must travel. `home` is the partition that it would go to."""
-        name, table = request.capability, self._world.table
-        agent = self._agent_of(request)
-        if agent is None or not table.has_history or self._lines.must_wait(name, "job"):
+    def agent_for(self, call: CallRow, server: Registration) -> AgentDefinition | None:
+        """None if the request must travel."""
+        request, table = call.request, self._world.table
+        name, agent = request.capability, self._agent_of(request)
+        if agent is None or not table.has_history:
             return None
-        return agent if home in table.partitions or self._scheduler.has_free_slot(name) else None
+        steps_are = call.steps and call.steps.get(name)
+        if agent.is_part_of_run or steps_are == "here":
+            return agent
+        is_own = server.service == self._world.service.name and server.kind == "agent"
+        if steps_are or not is_own or self._lines.must_wait(name, "job"):
+            return None
+        is_home = server.partition_for(request.call_id) in table.partitions
+        return agent if is_home or self._scheduler.has_free_slot(name) else None
 
     def start(self, call: CallRow, *, early: bool) -> None:
         world = self._world
         call.local = LocalJob(accepted_at=world.now)
         job = self._track(call, call.local)
+        job.may_have_steps = bool(call.steps) or self._is_part_of_run(job)
         world.observe(Stayed(call.request))
         world.hold_until_commit(call.request.input_json)
         if self._leasing.is_in_crash_loop:
@@ -91,6 +111,9 @@ class LocalJobs:
             Outcome(failure=Failure(kind="cancelled", message=reason)),
         )
 
+    def drop_steps(self, call: CallRow, capability: str) -> None:
+        delete_all(self._state.table, _steps_of_call(call, capability))
+
     # What the scheduler and the leases ask.
 
     def resume(self, job: Job) -> None:
@@ -102,6 +125,9 @@ class LocalJobs:
             self.finish(job, lost())
         elif agent is None:  # this worker has other code than the one that made the call
             self.finish(job, Outcome(failure=misrouted(may_have_happened=True)))
+        elif agent.is_part_of_run and self._awaits_conversation(job):
+            later = self._world.now + _HISTORY_POLL_SECONDS
+            self._state.set_timer("job retry", job.key, later, partial(self._resume_if_idle, job))
         else:
             self._scheduler.enqueue(job)
 
@@ -120,8 +146,27 @@ class LocalJobs:
     def on_outcome(self, job: Job, outcome: Outcome) -> None:
         self._leasing.on_outcome(job, outcome)
 
+    def steps_key(self, job: Job) -> str:
+        call = self._call_of(job)
+        if self._is_part_of_run(job):
+            return steps_of_run(*run_of(call))
+        return _steps_of_call(call, job.row.request.capability)
+
+    def earlier(self, job: Job) -> Earlier:
+        earlier = Earlier(steps=self._steps.read(job), is_of_run=self._is_part_of_run(job))
+        earlier.key = self.key_of(run_of(self._call_of(job))) if earlier.is_of_run else None
+        if earlier.is_of_run and (found := self._conversation_of(job)):
+            prefix, so_far = found
+            rows = itertools.islice(read_all(self._state.table, prefix), so_far["rows"])
+            earlier.conversation, earlier.turns = [*rows], so_far["turns"]
+        return earlier
+
     def finish(self, job: Job, outcome: Outcome) -> None:
         call, outcome = self._call_of(job), outcome.without(self._world.layout.secrets)
+        if outcome.failure:
+            outcome = self._steps.with_usage(job, outcome)
+            if self._is_part_of_run(job):  # it was granted all that was left, and used only this
+                outcome = replace(outcome, charged=outcome.usage)
         self._close(job, outcome)
         self._world.hold_until_commit(outcome.output_json)
         # If the run's next step is what killed a worker, the job must not get the blame again.
@@ -137,6 +182,22 @@ class LocalJobs:
     def _agent_of(self, request: Request) -> AgentDefinition | None:
         agent = self._world.service._agents.get(request.capability)
         return agent if agent and agent.approval is None else None
+
+    def _is_part_of_run(self, job: Job) -> bool:
+        agent = self._agent_of(job.row.request)
+        return agent is not None and agent.is_part_of_run
+
+    def _conversation_of(self, job: Job) -> tuple[str, dict[str, int]] | None:
+        """The prefix of its rows, and how far it has come."""
+        run = run_of(self._call_of(job))
+        if (key := self.key_of(run)) is None:
+            return None
+        row = self._state.get(row_key("memory", run[0], key), MemoryRow)
+        so_far = row.memory.get(CONVERSATION) if row else None
+        return (conversation_of(run[0], key), so_far) if so_far else None
+
+    def _awaits_conversation(self, job: Job) -> bool:
+        return self._state.table.is_reading("history") and self._conversation_of(job) is not None
 
     def _call_of(self, job: Job) -> CallRow:
         call = self.calls.open.get(job.row.request.call_id)
@@ -165,10 +226,24 @@ class LocalJobs:
         if self._jobs.open.get(job.key) is job:
             self.resume(job)
 
+    def _resume_if_idle(self, job: Job) -> None:
+        if job.running is None:  # a lease that lapsed may have resumed it meanwhile
+            self._resume_if_open(job)
+
     def _close(self, job: Job, outcome: Outcome) -> None:
         row, world = job.row, self._world
         self._leasing.on_attempt_over(job)
         self._scheduler.remove(job, save=False)
         del self._jobs.open[job.key]
-        self._call_of(job).local = None
+        call = self._call_of(job)
+        call.local = None
+        if job.may_have_steps and not self._is_part_of_run(job):
+            if outcome.failure is None:
+                self._steps.delete(job)
+            elif self._steps.has_any(job):
+                call.steps = (call.steps or {}) | {row.request.capability: "here"}
         world.observe(Ended("agent", row, row.accepted_at, world.now, outcome))
+
+
+def _steps_of_call(call: CallRow, capability: str) -> str:
+    return row_key("step/call", *run_of(call), call.request.call_id, capability)

@@ -18,9 +18,11 @@ from callmesh.core.state.observations import Queued
 from callmesh.core.state.world import World
 from callmesh.protocol.messages import Failure, Outcome
 from callmesh.protocol.rows import JobRow
+from callmesh.protocol.steps import Earlier
 
 # Ticks are coarse, so a rate may catch up on this much of the past.
 _RATE_SLACK_SECONDS = 0.1
+_NOTHING_EARLIER = Earlier()
 
 
 class Scheduler:
@@ -119,6 +121,9 @@ class Scheduler:
             for agent in [each for each in self._agents.values() if each.waiting]:
                 self._fill_slots(agent, share)
 
+    def running(self, execution: str) -> Running | None:
+        return self._running.get(execution)
+
     def job_of(self, execution: str, row: JobRow) -> Job | None:
         """None if it has left its partition, or is no longer wanted."""
         running = self._running.get(execution)
@@ -132,6 +137,16 @@ class Scheduler:
         if running := self._running.get(execution):
             self._free(running)
             self._report(running, outcomes)
+
+    def on_progress(self, running: Running) -> None:
+        """A step of its handler has been committed."""
+        if running.agent.definition.is_part_of_run:
+            self._watch(running)
+
+    def fail(self, running: Running, failure: Failure) -> None:
+        """Stops its handler, and ends the attempt."""
+        self._abandon(running)
+        self._report(running, itertools.repeat(Outcome(failure=failure)))
 
     def _report(self, running: Running, outcomes: Iterable[Outcome]) -> None:
         for number, outcome in zip(range(len(running.places)), outcomes, strict=False):
@@ -240,7 +255,9 @@ class Scheduler:
         for job in jobs:
             row, job.running = job.row, running
             budget = row.request.budget
-            row.spending = budget is not None and budget.can_be_spent
+            # A part of a run goes on from its steps, which say what it has spent.
+            is_resumable = running.agent.definition.is_part_of_run
+            row.spending = budget is not None and budget.can_be_spent and not is_resumable
             if row.starts or row.spending:
                 weighty.append(job)
         if weighty and not is_trial:
@@ -286,15 +303,19 @@ class Scheduler:
             begin.rows.append(job.row)
             self._world.observe(Queued(job.row.request.capability, now - job.queued_at))
             self.suspects.on_begun(job)
+        if begin.agent.batch_size is None and self._world.table.has_history:
+            job = jobs[0]
+            begin.earlier = job.owner.earlier(job) if job.may_have_steps else _NOTHING_EARLIER
+        self._watch(running)
+
+    def _watch(self, running: Running) -> None:
         if seconds := running.agent.definition.attempt_timeout:
-            expire = partial(self._on_attempt_timeout, running, seconds)
-            self._world.handler_timers.set((None, "attempt", running.id), now + seconds, expire)
+            world, expire = self._world, partial(self._on_attempt_timeout, running, seconds)
+            world.handler_timers.set((None, "attempt", running.id), world.now + seconds, expire)
 
     def _on_attempt_timeout(self, running: Running, seconds: float) -> None:
         message = f"the handler ran for more than its attempt_timeout of {seconds:g} s"
-        failure = Failure(kind="attempt_timeout", message=message, retryable=True)
-        self._abandon(running)
-        self._report(running, itertools.repeat(Outcome(failure=failure)))
+        self.fail(running, Failure(kind="attempt_timeout", message=message, retryable=True))
 
     def _abandon(self, running: Running) -> None:
         if running.begun_at is None:

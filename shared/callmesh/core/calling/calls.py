@@ -192,7 +192,12 @@ class Calls:
         call = self.open.get(reply.call_id)
         if call is None or not answers(reply, call):
             self._world.count("late_replies", reply.capability)
+            if reply.has_steps:
+                self._sending.tell_callee(reply.capability, reply.call_id, reply.early_digest)
             return
+        if reply.has_steps and reply.capability not in (call.steps or ()):
+            call.steps = (call.steps or {}) | {reply.capability: "there"}
+            self._save(call)
         if reply.early_events:
             self.on_events(reply, reply.early_events)
         if reply.turn == call.request.turn and call.state == "sent" and not call.local:
@@ -529,6 +534,8 @@ class Calls:
         self._world.observe(Ended("call", call, call.started_at, self._world.now, outcome, topic))
         self._forget(call)
         self._state.table.delete(call_key(call.request.call_id))
+        if call.steps:
+            self._sending.drop_steps(call)
         if call.moved_from:
             self._sending.tell_former_homes(call.request, call.moved_from)
 

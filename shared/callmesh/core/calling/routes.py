@@ -12,6 +12,7 @@ from callmesh.definitions import AgentDefinition
 from callmesh.protocol.headers import CORRELATION_ID, REPLY_PARTITION, REPLY_TOPIC, TRACEPARENT
 from callmesh.protocol.messages import Failure, Request
 from callmesh.protocol.records import Record
+from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import CallRow, Delayed, LocalJob
 
 # The callee did not take the request as it was sent. It is sent again, which uses no attempt.
@@ -21,10 +22,11 @@ MISROUTED = "misrouted"
 class LocalAgents(Protocol):
     """Runs the calls that stay in the worker: see `agents/local.py`."""
 
-    def agent_for(self, request: Request, home: int) -> AgentDefinition | None: ...
+    def agent_for(self, call: CallRow, server: Registration) -> AgentDefinition | None: ...
     def start(self, call: CallRow, *, early: bool) -> None: ...
     def restore(self, call: CallRow, local: LocalJob) -> None: ...
     def cancel(self, call: CallRow, reason: str) -> None: ...
+    def drop_steps(self, call: CallRow, capability: str) -> None: ...
 
 
 def misrouted(*, may_have_happened: bool) -> Failure:

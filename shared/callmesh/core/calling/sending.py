@@ -55,8 +55,7 @@ class Sending:
             partition=server.partition_for(request.call_id),
             workflow=server.kind == "workflow",
         )
-        is_own = server.service == self._world.service.name and not route.workflow
-        if is_own and (agent := self._local.agent_for(request, route.partition)):
+        if agent := self._local.agent_for(call, server):
             self._local.start(call, early=agent.read_only and request.is_early)
             return
         if route.workflow and self._is_paused(run_of(call)):  # first, so that it takes no step
@@ -92,6 +91,22 @@ class Sending:
         for partition in partitions:
             own = Route(service=self._world.service.name, lane="control", partition=partition)
             self._steer(own, closed)
+
+    def drop_steps(self, call: CallRow) -> None:
+        """Those that its failed attempts have left."""
+        request = call.request
+        for capability, where in (call.steps or {}).items():
+            if where == "here":
+                self._local.drop_steps(call, capability)
+            else:
+                self.tell_callee(capability, request.call_id, request.early_digest)
+
+    def tell_callee(self, capability: str, call_id: str, early_digest: str | None) -> None:
+        """That no later try will come for the steps that it keeps."""
+        if server := self._world.directory.find(capability):
+            closed = CallClosed(capability=capability, call_id=call_id, early_digest=early_digest)
+            partition = server.partition_for(call_id)
+            self._steer(Route(service=server.service, lane="control", partition=partition), closed)
 
     def _steer(self, route: Route, message: Addressed) -> None:
         record = control_record(self._world.topics, route.service, route.partition, message)

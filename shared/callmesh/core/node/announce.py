@@ -51,6 +51,7 @@ def registrations(
             reserve=agent.reserve,
             approval=agent.approval,
             read_only=(agent.read_only and has_history) or None,
+            internal=agent.is_part_of_run or None,
         )
         for agent in service._agents.values()
     ]

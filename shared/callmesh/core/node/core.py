@@ -8,7 +8,9 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from callmesh.core.agents.away import Away, Home
+from callmesh.core.agents.away import Away
+from callmesh.core.agents.keeping import Keeping
+from callmesh.core.agents.leasing import Leasing
 from callmesh.core.agents.relay import Relay
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.breakers import Breakers
@@ -36,6 +38,7 @@ from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.reports import Full, Standing
 from callmesh.protocol.rows import JobRow
+from callmesh.protocol.steps import StepRow
 from callmesh.service import Service
 
 
@@ -56,6 +59,7 @@ class Core:
         self._numbers = itertools.count()
         self._scheduler = scheduler = Scheduler(world)
         self._away = Away(world, scheduler, self._home_of)
+        self._keeping = Keeping(world, scheduler, self._home_of)
         self._relay = Relay(world, scheduler, lambda number: self._partitions[number].runs.calls)
         self.condition = ConditionReport(world, self._count_suspects)
         self.cpu = CpuTurns(world, stopwatch)
@@ -191,6 +195,7 @@ class Core:
         self._at(now)
         self._world.is_serving, self.condition.recovering = True, None
         self._away.on_serving()
+        self._keeping.on_ownership_changed()
 
     def stop_serving(self) -> None:
         self._world.is_serving = False
@@ -201,6 +206,7 @@ class Core:
         self._quarantine.absolve()
         for partition in self._partitions.values():
             partition.release()
+        self._keeping.on_ownership_changed()
 
     def drop(self, number: int) -> None:
         if partition := self._partitions.pop(number, None):
@@ -217,7 +223,8 @@ class Core:
         for number in list(self._partitions):
             self.drop(number)
         world.table.roll_back()
-        world.effects = Effects(begin=world.effects.begin, stop=world.effects.stop)
+        before = world.effects
+        world.effects = Effects(begin=before.begin, stop=before.stop, kept=before.kept)
         self._size.reset()
         world.batch += 1
         outlived, world.recoveries = world.life, world.recoveries + 1
@@ -231,7 +238,7 @@ class Core:
         self._away.give_up()
         self.condition.say_goodbye()
 
-    def _home_of(self, number: int) -> Home | None:
+    def _home_of(self, number: int) -> Leasing | None:
         partition = self._partitions.get(number)
         return partition.jobs.leasing if partition and self.is_serving else None
 
@@ -243,6 +250,9 @@ class Core:
         if recalled := self._world.directory.recalled:
             self._away.on_recalled(recalled)
             recalled.clear()
+        if answers := self._world.directory.steps_kept:
+            self._keeping.on_answers(answers)
+            answers.clear()
 
     def fire_handler_timer(self, now: float) -> bool:
         """These need no partition, and no room in the batch."""
@@ -321,6 +331,11 @@ class Core:
         self._at(now)
         self._size.steps += 1
         self._scheduler.on_finished(execution, outcomes)
+
+    def on_steps(self, execution: str, steps: list[StepRow], now: float) -> None:
+        self._at(now)
+        self._size.steps += 1
+        self._keeping.on_taken(execution, steps)
 
     def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
         """For the events of a handler that has an early request."""

@@ -32,6 +32,7 @@ from callmesh.protocol.limits import MAX_RELAYED_EVENTS
 from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record, TopicChanged
 from callmesh.protocol.rows import JobRow
+from callmesh.protocol.steps import StepRow
 from callmesh.service import Service
 
 # A partition that moved away comes back within a deploy, if at all.
@@ -82,6 +83,7 @@ class Node:
         self._waves = Waves()
         self._finished = self._waves.ready
         self._relayed: deque[tuple[JobRow, list[AgentEvent]]] = deque()
+        self._steps: deque[tuple[str, list[StepRow]]] = deque()
         self._committed: tuple[int, set[int]] | None = None  # and the partitions written
         self._directory_changed = False
         self._history_read: deque[int] = deque()
@@ -111,6 +113,10 @@ class Node:
 
     def on_finished(self, execution: str, outcomes: Sequence[Outcome]) -> None:
         self._waves.add((execution, outcomes))
+
+    def on_steps(self, execution: str, steps: list[StepRow]) -> None:
+        """Its handler hears in `Effects.kept` when they are committed."""
+        self._steps.append((execution, steps))
 
     def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
         """Call it before `on_finished`."""
@@ -244,10 +250,9 @@ class Node:
         due = self.core.next_due_for_handlers()
         if not self.serving or (due is not None and due <= now):
             self._waves.end_lull()
-            while self._relayed:
-                self.core.on_relayed(*self._relayed.popleft(), False, now)
-            while self._finished:  # first, so that a handler which ended in time beats its timeout
-                self.core.on_finished(*self._finished.popleft(), now)
+            # First, so that a handler which ended in time beats its timeout.
+            while self._relayed or self._steps or self._finished:
+                self._take_from_handlers(now)
             while self.core.fire_handler_timer(now):
                 pass
 
@@ -267,16 +272,23 @@ class Node:
         elif self._directory_changed:
             self._directory_changed = False
             core.on_directory_change(now)
-        elif self._relayed:
-            core.on_relayed(*self._relayed.popleft(), False, now)
-        elif self._finished:
-            core.on_finished(*self._finished.popleft(), now)
+        elif self._relayed or self._steps or self._finished:
+            self._take_from_handlers(now)
         elif self._open_work:
             self._handle(self._open_work.take(), now, is_new_work=False)
         # In a lull, a timer that is newer than it must not overtake an outcome that is held.
         elif not (core.has_timer_due(self._waves.lull_began_at or now) and self._fire_timer(now)):
             return not only_old and self._take_other_work(now)
         return True
+
+    def _take_from_handlers(self, now: float) -> None:
+        """A handler's events and steps go ahead of its outcome."""
+        if self._relayed:
+            self.core.on_relayed(*self._relayed.popleft(), False, now)
+        elif self._steps:
+            self.core.on_steps(*self._steps.popleft(), now)
+        else:
+            self.core.on_finished(*self._finished.popleft(), now)
 
     def _fire_timer(self, now: float) -> bool:
         core = self.core

@@ -50,6 +50,7 @@ from callmesh.protocol.messages import (
     Signal,
     Source,
     Steering,
+    StepsTaken,
     Tick,
     decode_message,
     secret_fields_in,
@@ -93,7 +94,7 @@ class Partition:
         self.jobs = Jobs(state, requests, scheduler, away, questions, shared.lines)
         local = LocalJobs(state, self.jobs, scheduler, shared.lines)
         self.runs = Runs(state, requests, questions, local, shared)
-        local.calls = self.runs.calls
+        local.calls, local.key_of = self.runs.calls, self.runs.key_of
         self.sweep = Sweep(state)
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
         self._locator = Locator(state, self.runs)
@@ -167,9 +168,10 @@ class Partition:
                 self._on_word_of_call(message, record)
             case CallClosed():
                 self._state.delete(row_key("forward", message.call_id))
+                self.jobs.on_call_closed(message)
             case Locate():
                 self._locator.on_locate(message)
-            case Lease() | Handback() | Tick():
+            case Lease() | Handback() | StepsTaken() | Tick():
                 self.jobs.leasing.on_message(message, record)
             case Query():
                 self._on_query(message, record)

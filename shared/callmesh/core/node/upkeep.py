@@ -9,6 +9,7 @@ from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions
 from callmesh.core.state.agenda import Agenda
 from callmesh.core.state.indexed_rows import Entry
+from callmesh.core.state.numbered import delete_all
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.names import Changelog
 
@@ -74,8 +75,13 @@ class Upkeep:
             self._early.expire(key)
             return
         self._state.table.delete_from(changelog, key)
-        if key.startswith("run/"):
+        kind, _, name = key.partition("/")
+        if kind == "run":
             self._state.delete_entries(key, 0)
+        if kind in ("run", "job"):
+            delete_all(self._state.table, f"step/{key}")
+        elif kind == "memory":
+            delete_all(self._state.table, f"conversation/{name}")
 
     def _needs_approval(self, capability: str) -> bool:
         definition = self._state.world.service._definition(capability)

@@ -20,6 +20,7 @@ from callmesh.protocol.messages import (
     Query,
     Request,
     Signal,
+    StepsTaken,
     Tick,
     decode_message,
 )
@@ -46,7 +47,7 @@ def take_unread(homes: Homes, record: Record) -> list[Change] | None:
     """None if it must be written to its partition again, for a worker to refuse or pass on."""
     try:
         message = decode_message(record.value)
-        if isinstance(message, Query | Lease | Tick):
+        if isinstance(message, Query | Lease | StepsTaken | Tick):
             return []
         if not isinstance(message, Request | AnySteering):
             return None

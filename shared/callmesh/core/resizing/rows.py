@@ -3,6 +3,7 @@
 A run's own row goes last, because its journal and its calls find their way by it.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -100,9 +101,12 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
     kind, *names = parts_of(row.key)
     value = row.value or b""
     match kind, names:
-        case ("job", [_, id_or_key, *_]) | ("memory", [_, id_or_key]):
+        case ("job" | "memory" | "conversation", [_, id_or_key, *_]) | (
+            "step",
+            ["job", _, id_or_key, *_],
+        ):
             return row.moved_to(homes.new(id_or_key))
-        case ("entry" | "account", [workflow, run_id, _]):
+        case ("entry" | "account", [workflow, run_id, _]) | ("step", [_, workflow, run_id, *_]):
             name = homes.name_of(workflow, run_id, row.partition)
             return row.moved_to(homes.new(run_id if name is None else name))
         case "early", [capability, call_id]:
@@ -177,11 +181,12 @@ def _has_better_twin(homes: Homes, row: Change) -> bool:
 
 
 def _journal_of(homes: Homes, run: Change) -> list[Change]:
-    """Last first, so that what is left of it is always found again."""
+    """With its steps. Last first, so that what is left of either is always found again."""
     partition, entries = homes.table.partitions[run.partition], []
-    for key in entry_keys(run.key):
-        found = [c for c in _CHANGELOGS if partition.rows(c).get(key) is not None]
-        if not found:
-            break
-        entries.append(Change(found[0], run.partition, key, None))
+    for keys in entry_keys(run.key), (f"step/{run.key}/{number}" for number in itertools.count()):
+        for key in keys:
+            found = [c for c in _CHANGELOGS if partition.rows(c).get(key) is not None]
+            if not found:
+                break
+            entries.append(Change(found[0], run.partition, key, None))
     return entries[::-1]

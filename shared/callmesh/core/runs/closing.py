@@ -8,6 +8,7 @@ run that has ended.
 from collections.abc import Callable
 from functools import partial
 
+from callmesh.core.runs.kept_steps import end_steps, move_steps
 from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.run import Run
 from callmesh.core.workflow.commands import Ending
@@ -61,8 +62,11 @@ class Closing:
         if outcome.failure is None:  # a failed run keeps its input and journal, for a retry
             row.request = row.request.without_input()
             run.journal.delete()
+            if definition and definition.has_steps:
+                end_steps(self._state, run)
         else:
             run.journal.move_to("history")
+            move_steps(self._state, run, "history")
         row.parked, row.paused, row.failed_at = None, False, ending.failed_at
         row.cancelling = None
         row.expires_at = self._world.now + self._world.layout.duplicate_window

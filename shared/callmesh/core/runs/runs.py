@@ -12,6 +12,7 @@ from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.deadlocks import Deadlocks
 from callmesh.core.runs.driver import Driver
 from callmesh.core.runs.instances import Instances
+from callmesh.core.runs.kept_steps import move_steps
 from callmesh.core.runs.keys import Keys
 from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.quarantine import Quarantine
@@ -93,6 +94,10 @@ class Runs:
     def find(self, message: Addressed) -> RunRow | None:
         run = self._residency.runs.get(_key(message))
         return run.row if run else self._state.get(_key(message), RunRow)
+
+    def key_of(self, run: RunId) -> str | None:
+        """Of a run that is in memory."""
+        return self._residency.by_id[run].row.request.key
 
     # Messages.
 
@@ -252,6 +257,7 @@ class Runs:
         run = self._residency.add(key, row, size, is_new=is_new)
         self._requests.announce(row.request)
         run.journal.move_to("state")
+        move_steps(self._state, run, "state")
         self._keys.keep_memory(run)
         self._set_deadline(run)
         self._deadlocks.watch(run)

@@ -14,6 +14,7 @@ from callmesh.protocol.registry import (
     Recall,
     Registration,
     RegistryEntry,
+    StepsKept,
     registry_adapter,
 )
 from callmesh.protocol.values import BadValue, parse_value
@@ -44,6 +45,7 @@ class Directory:
         # Of the own service: see `serving/blame.py` and `agents/away.py`.
         self.outlived: dict[str, None] = {}
         self.recalled: deque[LeasedCall] = deque(maxlen=_MAX_RECALLED)
+        self.steps_kept: deque[tuple[str, int | None]] = deque(maxlen=_MAX_RECALLED)
         self._conditions: dict[str, tuple[Condition, int]] = {}  # by worker, with the offset
         self._own_service = own_service
         self._last_heard: dict[str, Record] = {}
@@ -90,6 +92,11 @@ class Directory:
                 return self._note_condition(entry, record.offset)
             case Recall():
                 self.recalled += entry.calls if entry.service == self._own_service else []
+                return False
+            case StepsKept():
+                self.steps_kept += (
+                    entry.counts.items() if entry.service == self._own_service else ()
+                )
                 return False
         return True
 

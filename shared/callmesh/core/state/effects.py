@@ -8,6 +8,7 @@ from callmesh.protocol.events import Draft
 from callmesh.protocol.messages import Request
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import JobRow
+from callmesh.protocol.steps import Earlier
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class Begin:
     agent: AgentDefinition
     requests: list[Request]
     rows: list[JobRow]  # only for their spans
+    earlier: Earlier | None = None  # None if it cannot take steps
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +37,8 @@ class Effects:
     outside_replies: list[Record] = field(default_factory=list)
     begin: list[Begin] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
+    # Executions, and how many of their jobs' steps are committed.
+    kept: list[tuple[str, int]] = field(default_factory=list)
     # To be reported once the transaction has committed, so that a crash repeats none.
     observations: list[Observation] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)

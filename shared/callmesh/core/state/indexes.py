@@ -35,6 +35,7 @@ from callmesh.protocol.rows import (
     RunRow,
     row_key,
 )
+from callmesh.protocol.steps import ConversationRow
 
 # A stored index is thrown away unless it was built by this same version of the rules.
 INDEX_VERSION = 2
@@ -46,7 +47,7 @@ _TIME = struct.Struct(">d")  # its bytes sort as the numbers do, from zero up
 def changelog_of(row: Row) -> Changelog:
     """History is what open work never needs, so that a new owner can serve before it is read."""
     if not isinstance(row, Expiring) or row.expires_at is None:
-        return "state"
+        return "history" if type(row) is ConversationRow else "state"
     is_granted = isinstance(row, QuestionRow) and row.approval and row.is_granted
     return "state" if is_granted or isinstance(row, EarlyRow | ForwardRow) else "history"
 

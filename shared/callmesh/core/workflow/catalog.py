@@ -15,7 +15,8 @@ def read_catalog(directory: Directory, command: ReadCatalog) -> CallEnded:
     offers = [
         {"name": entry.capability, **entry.model_dump(include=_SHOWN)}
         for entry in directory.serving()
-        if any(fnmatchcase(entry.capability, pattern) for pattern in command.allow)
+        if not entry.internal
+        and any(fnmatchcase(entry.capability, pattern) for pattern in command.allow)
     ]
     try:
         check_value(offers, "the catalog")
