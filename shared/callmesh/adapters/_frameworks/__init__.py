@@ -1,0 +1,1 @@
+"""Runs other frameworks' agents on steps. `serving.py` is where to begin."""
