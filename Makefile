@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale demo test test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
+.PHONY: setup bench bench-scale bench-steps demo test test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -39,7 +39,7 @@ test-full: setup .tools/smollm.gguf .tools/console/.installed
 	$(BIN)/pytest -m full tests/chaos
 
 # What leans on asyncio's and Faust's internals, on the newest Python.
-NEWEST_TESTS ?= tests/kit tests/patterns tests/properties tests/formats tests/adapters \
+NEWEST_TESTS ?= tests/kit tests/patterns tests/properties tests/formats tests/adapters tests/own_agents \
 	tests/on_kafka/test_client.py tests/on_kafka/test_crashes.py tests/on_kafka/test_monitoring.py
 
 test-newest: | $(UV)
@@ -105,6 +105,10 @@ bench: setup .tools/peers/.installed .tools/peer-servers/.installed .tools/resta
 	$(BIN)/python -m benchmarks.triage_quality $(if $(BANKING77),"$(BANKING77)")
 	$(BIN)/python -m benchmarks.side_by_side $(if $(CHART),--chart "$(CHART)")
 	$(BIN)/python -m benchmarks.waiting
+
+# The cost of an agent's step, beside DBOS and LangGraph's Postgres saver.
+bench-steps: setup .tools/peers/.installed .tools/peer-servers/.installed
+	$(BIN)/python -m benchmarks.steps
 
 # Whether cost follows open work. It takes about two hours.
 bench-scale: setup

@@ -41,15 +41,20 @@ def build() -> StateGraph:
 
 
 @asynccontextmanager
+async def postgres_savers(database: str) -> AsyncIterator[list[AsyncPostgresSaver]]:
+    options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+    async with AsyncConnectionPool(database, min_size=4, kwargs=options, open=False) as pool:
+        # A saver locks around every query, so it takes several for commits to overlap.
+        savers = [AsyncPostgresSaver(pool) for _ in range(4)]
+        await savers[0].setup()
+        yield savers
+
+
+@asynccontextmanager
 async def runtime(mode: str, database: str) -> AsyncIterator[measuring.Submit]:
     async with AsyncExitStack() as stack:
         if mode == "postgres":
-            options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
-            pool = AsyncConnectionPool(database, min_size=4, kwargs=options, open=False)
-            await stack.enter_async_context(pool)
-            # A saver locks around every query, so it takes several for commits to overlap.
-            savers = [AsyncPostgresSaver(pool) for _ in range(4)]
-            await savers[0].setup()
+            savers = await stack.enter_async_context(postgres_savers(database))
         else:  # its defaults: WAL, and synchronous=FULL
             savers = [await stack.enter_async_context(AsyncSqliteSaver.from_conn_string(database))]
         graphs = [build().compile(checkpointer=saver) for saver in savers]

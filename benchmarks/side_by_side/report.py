@@ -43,13 +43,16 @@ _COLUMNS = {
 
 def tables(found: Found) -> str:
     def cell(runtime: str, case: str, name: str, digits: int) -> str:
-        values = [figures[case][name] for figures in found[runtime]]
-        low, middle, high = (f"{pick(values):,.{digits}f}" for pick in (min, median, max))
-        return f"{middle} ({low} to {high})"
+        return spread([figures[case][name] for figures in found[runtime]], digits)
 
     rows = [[runtime, *(cell(runtime, *how) for how in _COLUMNS.values())] for runtime in found]
     ratios = table(["callmesh", "Against", "Ratio"], _ratios(found))
     return f"{table(['', *_COLUMNS], rows)}\n\n{ratios}"
+
+
+def spread(values: list[float], digits: int) -> str:
+    low, middle, high = (f"{pick(values):,.{digits}f}" for pick in (min, median, max))
+    return f"{middle} ({low} to {high})"
 
 
 def _ratios(found: Found) -> list[list[str]]:

@@ -47,6 +47,11 @@ class StepLog:
     def is_committed(self) -> bool:
         return self._committed == self.count
 
+    def check_open(self) -> None:
+        """For a thread, which cannot be interrupted."""
+        if self.is_closed:
+            raise ThreadCancelled("nobody wants this attempt any more")
+
     def check_room(self, size: int = 0) -> None:
         if self.count >= MAX_STEPS:
             raise TerminalError(f"this call has taken {MAX_STEPS:,} steps, which is the limit")
@@ -84,10 +89,9 @@ class StepLog:
             await done
 
     def wait_in_thread(self) -> None:
-        if self.is_closed:
-            raise ThreadCancelled("nobody wants this attempt any more")
-        if not self.is_committed:
-            asyncio.run_coroutine_threadsafe(self.wait(), self.loop).result()
+        """Also for what the loop is just about to append."""
+        self.check_open()
+        asyncio.run_coroutine_threadsafe(self.wait(), self.loop).result()
 
     def on_committed(self, count: int) -> None:
         self._committed = count

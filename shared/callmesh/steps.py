@@ -123,7 +123,7 @@ class Steps:
         step, value_type = self._declare(name, function, returns, threading.current_thread())
         if row := self._find(step):
             return self._replay(step, row, value_type)
-        self.log.wait_in_thread()
+        self.log.check_open()
         with self._inside(step):
             if inspect.isawaitable(result := function()):
                 result = asyncio.run_coroutine_threadsafe(_await(result), self.log.loop).result()

@@ -26,11 +26,11 @@ with needs_extra("langgraph"):
     from callmesh.adapters._frameworks import langgraph_pauses as pauses
     from callmesh.adapters._frameworks import serving
     from callmesh.adapters._frameworks.langgraph_pauses import MESH_CALL, Graph
+    from callmesh.adapters._frameworks.langgraph_saver import INTERRUPT
+    from callmesh.adapters._frameworks.langgraph_steps import StepSaver
     from callmesh.adapters._frameworks.langgraph_watching import (
         MESH_TOOL,
         Gate,
-        StepSaver,
-        Tasks,
         Watcher,
     )
     from callmesh.adapters._frameworks.mesh_tools import MeshTool
@@ -100,11 +100,11 @@ def tool(capability: Capability[Any, Any]) -> BaseTool:
 async def _run(
     turn: Turn, agent: Graph, fields: Collection[str] | None, *, is_prompted: bool
 ) -> Any:
-    tasks, graph = Tasks(turn), copy.copy(agent)
-    saver = graph.checkpointer = StepSaver(tasks, getattr(agent.checkpointer, "serde", None))
+    graph = copy.copy(agent)
+    saver = graph.checkpointer = StepSaver(turn, getattr(agent.checkpointer, "serde", None))
     arguments = dict(turn.arguments)
     thread: RunnableConfig = {"configurable": {"thread_id": turn.thread}}
-    watched = thread | {"callbacks": [Gate(tasks), Watcher(tasks)]}
+    watched = thread | {"callbacks": [Gate(saver), Watcher(saver)]}
     config = merge_configs(arguments.pop("config", None), watched)
     given: Any
     if saver.has_begun:
@@ -120,6 +120,7 @@ async def _run(
         given = _as_input(turn.prompt, fields, TerminalError)
     output, has_stopped = await _stream(turn, graph, given, config, arguments)
     if has_stopped:
+        saver.flush()
         state = await graph.aget_state(thread, subgraphs=True)
         await pauses.resume_values(turn, graph, state, saver)
         if turn.waits:
@@ -143,7 +144,7 @@ async def _stream(
     parts: Any = graph.astream(given, config, **arguments)
     async with aclosing(parts):
         async for mode, part in parts:
-            if isinstance(part, dict) and "__interrupt__" in part:
+            if isinstance(part, dict) and INTERRUPT in part:
                 has_stopped = True
             elif mode == "values":
                 output = part

@@ -1,7 +1,8 @@
 """Serves a Pydantic AI agent as it is. Each model request and each tool call is a step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from typing import Any, Unpack
 
@@ -13,10 +14,6 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai import Agent, AgentRunResult, CallDeferred, RunContext, Tool, toolsets
     from pydantic_ai.durable_exec import is_non_retryable
     from pydantic_ai.messages import ModelMessagesTypeAdapter
-    from pydantic_ai.models import Model
-    from pydantic_ai.models.fallback import FallbackModel
-    from pydantic_ai.models.function import FunctionModel
-    from pydantic_ai.models.wrapper import WrapperModel
 
     from callmesh.adapters._frameworks import serving
     from callmesh.adapters._frameworks.mesh_tools import MeshTool, MeshTools, Named
@@ -48,15 +45,13 @@ def serve(
 
     async def run(turn: Turn) -> AgentRunResult[Any]:
         arguments: dict[str, Any] = {"output_type": wanted, **turn.arguments}
-        model = arguments.pop("model", None) or agent.model
+        served = copy.copy(agent)  # an engine takes its model from the agent alone
+        served.model = arguments.pop("model", None) or agent.model
+        more = arguments.pop("toolsets", None) or []
         if given := [_as_tool(each) for each in mesh_tools.find(turn)]:
-            arguments["toolsets"] = [
-                *arguments.get("toolsets", ()),
-                toolsets.FunctionToolset(given),
-            ]
+            more = [*more, toolsets.FunctionToolset(given, id="callmesh")]
         if Durability.from_agent(agent) is None:
-            streams = turn.streams and _can_stream(model)
-            engine = Durability(name=capability.name, streams=streams)
+            engine = Durability(name=capability.name, streams=turn.streams)
             arguments["capabilities"] = [*arguments.get("capabilities", ()), engine]
         if turn.conversation and turn.conversation.document:
             history = ModelMessagesTypeAdapter.validate_json(turn.conversation.document)
@@ -64,8 +59,8 @@ def serve(
         LEG.set(Leg(turn, ToolState(arguments.get("deps") if turn.has_own_arguments else None)))
         is_content = "prompt" in options and isinstance(turn.prompt, list)
         prompt = turn.prompt if is_content else serving.as_text(turn.prompt)
-        with _prepared(agent, model, arguments.pop("toolsets", [])):
-            result: AgentRunResult[Any] = await agent.run(prompt, infer_name=False, **arguments)
+        with _with_toolset_ids(served, more):
+            result: AgentRunResult[Any] = await served.run(prompt, infer_name=False, **arguments)
         turn.meter.catch_up(result.usage.total_tokens)
         if turn.conversation:
             turn.conversation.save(result.all_messages_json())
@@ -92,42 +87,26 @@ def _as_tool(mesh_tool: MeshTool) -> Tool[Any]:
     return Tool.from_schema(call, name, about, parameters, takes_ctx=True)
 
 
-@contextmanager
-def _prepared(agent: Agent[Any, Any], model: Any, more: list[Any]) -> Iterator[None]:
+def _with_toolset_ids(agent: Agent[Any, Any], more: list[Any]) -> AbstractContextManager[None]:
     """For this task alone: an engine needs each toolset to have an id, and few scripts give one."""
-    with agent.override(toolsets=[]):
-        fixed = {id(each) for each in agent.toolsets}
-    numbers = count(1)
+    numbers = count()
 
     def with_id(leaf: toolsets.AbstractToolset[Any]) -> toolsets.AbstractToolset[Any]:
         if isinstance(leaf, toolsets.ExternalToolset) or (leaf.id and _is_known_kind(leaf)):
             return leaf
-        name = leaf.id or f"toolset-{next(numbers)}"
+        name = f"callmesh-{next(numbers)}"
         if isinstance(leaf, toolsets.DynamicToolset):
             return toolsets.DynamicToolset(
                 leaf.toolset_func, per_run_step=leaf.per_run_step, id=name
             )
         return toolsets.DynamicToolset(lambda _: leaf, per_run_step=False, id=name)
 
-    own = [each for each in agent.toolsets if id(each) not in fixed]
-    named = [each.visit_and_replace(with_id) for each in [*own, *more]]
-    with agent.override(toolsets=named, **({"model": model} if model is not agent.model else {})):
-        yield
+    _, *others = agent.toolsets  # the first has the agent's own tools
+    named = [each.visit_and_replace(with_id) for each in [*others, *more]]
+    return agent.override(toolsets=named) if more or next(numbers) else nullcontext()
 
 
 def _is_known_kind(leaf: toolsets.AbstractToolset[Any]) -> bool:
-    """Whether the engine makes steps of its calls."""
-    return isinstance(leaf, toolsets.FunctionToolset | toolsets.DynamicToolset)
-
-
-def _can_stream(model: Model | str | None) -> bool:
-    match model:
-        case FunctionModel():
-            return model.stream_function is not None
-        case FallbackModel():
-            return all(map(_can_stream, model.models))
-        case WrapperModel():
-            return _can_stream(model.wrapped)
-        case Model():
-            return type(model).request_stream is not Model.request_stream
-    return True
+    """Whether an engine makes steps of its calls. By name, as MCP's needs a package of its own."""
+    kinds = {"FunctionToolset", "DynamicToolset", "MCPToolset"}
+    return any(each.__name__ in kinds for each in type(leaf).__mro__)

@@ -17,6 +17,7 @@ from callmesh_triage.capabilities import Candidate, Feedback, Findings, Receipt,
 from callmesh_triage.common.voice import Voice
 from callmesh_triage.consulting import Advice, consult
 from callmesh_triage.drafter.service import service as drafter
+from callmesh_triage.external import durable
 from callmesh_triage.external.app import create_app
 from callmesh_triage.supervisor.service import service as supervisor
 from triage.agents.test_supervisor import ACCEPT, HITS, LABEL, TICKET, answer, reject
@@ -173,6 +174,8 @@ async def test_the_langchain_agent_works_out_the_tickets_own_figures(category, t
     asked = {"text": text, "category": category, "today": str(date(2026, 3, 4))}
     async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app())) as http:
         facts = (await http.post("http://agent/consult", json=asked)).json()["facts"]
+    async with Mesh(durable.service, always_crash=True) as mesh:
+        assert (await mesh.call(consult, asked)).facts == facts
     assert [fact in each for each in facts] == ([True] if fact else []), facts
 
 

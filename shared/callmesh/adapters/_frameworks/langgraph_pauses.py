@@ -10,7 +10,7 @@ from typing import Any
 from langgraph.pregel import Pregel
 from langgraph.types import Interrupt, Send, StateSnapshot
 
-from callmesh.adapters._frameworks.langgraph_saver import Saver
+from callmesh.adapters._frameworks.langgraph_steps import StepSaver
 from callmesh.adapters._frameworks.serving import as_text
 from callmesh.adapters._frameworks.turn import Turn
 from callmesh.adapters._frameworks.waits import Wait
@@ -23,13 +23,13 @@ _WORDED_IN = "question", "message", "prompt", "instruction", "description"
 
 
 async def resume_values(
-    turn: Turn, graph: Graph, state: StateSnapshot, saver: Saver
+    turn: Turn, graph: Graph, state: StateSnapshot, saver: StepSaver
 ) -> dict[str, Any]:
     """By interrupt. Whatever has no answer yet is left in `turn.waits`."""
     for each_graph, each_state in _with_subgraphs(graph, state):
         await _pass_breakpoint(turn, each_graph, each_state, saver)
     values = {}
-    for interrupt in state.interrupts:
+    for interrupt in (each for each in state.interrupts if each.id not in saver.resumed):
         if isinstance(interrupt.value, dict) and MESH_CALL in interrupt.value:
             turn.answer_to(Wait.model_validate(interrupt.value[MESH_CALL]))  # its tool will ask
         elif _is_review(interrupt.value):
@@ -39,7 +39,7 @@ async def resume_values(
     return values
 
 
-async def check_unchanged(graph: Graph, state: StateSnapshot, saver: Saver) -> None:
+async def check_unchanged(graph: Graph, state: StateSnapshot, saver: StepSaver) -> None:
     """LangGraph passes over a node that it no longer has, and would end as if all were done."""
     for each_graph, each_state in _with_subgraphs(graph, state):
         if (saved := await saver.aget_tuple(each_state.config)) is None:
@@ -63,7 +63,9 @@ def _with_subgraphs(graph: Graph, state: StateSnapshot) -> Iterator[tuple[Graph,
                 yield from _with_subgraphs(inner, task.state)
 
 
-async def _pass_breakpoint(turn: Turn, graph: Graph, state: StateSnapshot, saver: Saver) -> None:
+async def _pass_breakpoint(
+    turn: Turn, graph: Graph, state: StateSnapshot, saver: StepSaver
+) -> None:
     due = [task.name for task in state.tasks]
     stops = [f"before {name}" for name in _among(due, graph.interrupt_before_nodes)]
     if graph.interrupt_after_nodes and state.parent_config and due:

@@ -25,9 +25,11 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.types import Interrupt
 
 from callmesh.adapters._frameworks.patches import Patch, apply, patch_between
 
+INTERRUPT = "__interrupt__"
 Record = dict[str, Any]
 _Space = tuple[str, str]  # a thread, and a namespace in it
 _PAYLOADS_IN_MEMORY = 8
@@ -146,6 +148,7 @@ class Saver(BaseCheckpointSaver[int]):
             "task": task_id,
             "path": task_path,
             "slots": [WRITES_IDX_MAP.get(name, at) for at, (name, _) in enumerate(writes)],
+            "interrupts": _interrupts_in(writes),
         }
         self._write(header, [(name, self.serde.dumps_typed(value)) for name, value in writes])
 
@@ -303,6 +306,13 @@ class Saver(BaseCheckpointSaver[int]):
     async def alist(self, *given: Any, **named: Any) -> AsyncIterator[CheckpointTuple]:
         for each in self.list(*given, **named):
             yield each
+
+
+def _interrupts_in(writes: Sequence[tuple[str, Any]]) -> list[str]:
+    raised = (
+        value for name, value in writes if name == INTERRUPT and isinstance(value, list | tuple)
+    )
+    return [each.id for value in raised for each in value if isinstance(each, Interrupt)]
 
 
 def _space_of(config: RunnableConfig) -> _Space:

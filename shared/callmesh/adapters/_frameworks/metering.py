@@ -20,7 +20,7 @@ class Meter:
     """Any thread may use it. `price` is in US dollars, for a million tokens in and out."""
 
     def __init__(self, ctx: AgentContext, price: tuple[float, float] | None) -> None:
-        self.counted = 0  # the part of the framework's own total that has been charged, ever
+        self._known = 0  # the part of the framework's own total that has been charged
         self._ctx = ctx
         self._price = price
         self._usd_per_token = 0.0
@@ -44,7 +44,6 @@ class Meter:
         usd = self._cost(model or "", tokens_in, tokens_out, cached)
         with self._lock:
             self._usd_per_token = usd / max(tokens_in + tokens_out, 1)
-            self.counted += tokens_in + tokens_out
             self._ctx.spend(tokens=tokens_in + tokens_out, usd=usd)
 
     def charge_unreported(self, model: str | None, sent: object, received: object) -> None:
@@ -53,13 +52,16 @@ class Meter:
             len(str(each).encode()) // _BYTES_IN_A_USUAL_TOKEN + 1 for each in (sent, received)
         ]
         self.charge(model, *sizes)
-        self.counted -= sum(sizes)
+
+    def note_known(self, tokens: int) -> None:
+        """For each model step, replayed or not, since the framework adds both to its total."""
+        self._known += tokens
 
     def catch_up(self, total: int) -> None:
         """With the framework's own total, which has the agents that tools have run."""
         with self._lock:
-            if (more := total - self.counted) > 0:
-                self.counted = total
+            if (more := total - self._known) > 0:
+                self._known = total
                 self._ctx.spend(tokens=more, usd=more * self._usd_per_token)
 
     def _cost(self, model: str, tokens_in: int, tokens_out: int, cached: int) -> float:

@@ -75,10 +75,8 @@ class Models(ModelProvider):
         self.asked_in |= dict.fromkeys(asked, stored["step"])
         if is_outermost:
             self._asked_here |= asked
-        if live:
-            return live[0]
-        turn.meter.counted += stored["usage"]["total_tokens"]
-        return _restored(stored)
+        turn.meter.note_known(stored["usage"]["total_tokens"])
+        return live[0] if live else _restored(stored)
 
     async def _stream(
         self, model: Model, request: dict[str, Any]

@@ -20,6 +20,12 @@ from pydantic_ai import (
 )
 from pydantic_ai import durable_exec as durable
 from pydantic_ai import messages as parts
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.wrapper import WrapperModel
 
 from callmesh.adapters._frameworks.tool_state import ToolState
 from callmesh.adapters._frameworks.turn import Paused, Turn, id_of
@@ -58,8 +64,14 @@ class Durability(durable.BaseDurabilityCapability[Any]):
         nondeterminism_error_types=(TerminalError,),
     )
 
-    def __init__(self, *, streams: bool = True, **options: Any) -> None:
-        super().__init__(event_stream_handler=_show_stream if streams else None, **options)
+    def __init__(self, *, name: str | None = None, streams: bool = True) -> None:
+        super().__init__(event_stream_handler=_show_stream if streams else None, name=name)
+        self._streams = streams
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        if self._streams and not _can_stream(agent.model):
+            return Durability(name=self.name, streams=False).for_agent(agent)
+        return super().for_agent(agent)
 
     @property
     def in_durable_context(self) -> bool:
@@ -95,6 +107,19 @@ class Durability(durable.BaseDurabilityCapability[Any]):
         if turn.waits:
             raise Paused
         return results
+
+
+def _can_stream(model: Model | str | None) -> bool:
+    match model:
+        case FunctionModel():
+            return model.stream_function is not None
+        case FallbackModel():
+            return all(map(_can_stream, model.models))
+        case WrapperModel():
+            return _can_stream(model.wrapped)
+        case Model():
+            return type(model).request_stream is not Model.request_stream
+    return True
 
 
 def _result_of(
@@ -176,7 +201,6 @@ class _Operation(durable.BoundDurableOperation[Any, Any, Any]):
         turn, meter = leg.turn, leg.turn.meter
 
         async def request() -> Any:
-            meter.catch_up(params.run_context.usage.total_tokens)
             meter.check()
             result = await self._run(params)
             response: parts.ModelResponse = getattr(result, "response", result)
@@ -184,7 +208,7 @@ class _Operation(durable.BoundDurableOperation[Any, Any, Any]):
                 _show_part(turn, part)
             _charge(turn, params, response)
             dumped = self._operation.result_codec.dump(result)
-            return {"result": dumped, "counted": meter.counted}
+            return {"result": dumped, "tokens": response.usage.total_tokens}
 
         # Not the instructions or the settings, which a deploy may improve while a person thinks.
         answered = sorted(
@@ -196,13 +220,15 @@ class _Operation(durable.BoundDurableOperation[Any, Any, Any]):
         stored = await turn.step(
             "model", _place_of(params), request, given=id_of(answered), shown=_parts_in
         )
-        meter.counted = max(meter.counted, stored["counted"])
+        meter.note_known(stored["tokens"])
         return stored["result"]
 
     async def _call_tool(self, leg: Leg, params: _TOOL_CALLS) -> Any:
         async def call() -> Any:
             leg.turn.show_call(params.name, params.tool_args)
-            return {"result": await self._stored(params), "changes": leg.deps.take_changes()}
+            result = await self._stored(params)
+            leg.turn.meter.catch_up(params.ctx.usage.total_tokens)
+            return {"result": result, "changes": leg.deps.take_changes()}
 
         stored = await leg.turn.step(
             params.name, _place_of(params), call, shown=lambda stored: stored["result"]

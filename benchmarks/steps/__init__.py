@@ -1,0 +1,1 @@
+"""The cost of a durable step, beside DBOS and LangGraph's Postgres saver."""

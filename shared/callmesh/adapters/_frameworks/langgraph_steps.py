@@ -1,0 +1,144 @@
+"""Keeps a graph's checkpoints and writes as the steps of its run.
+
+Only a finished task's writes must be committed before the graph goes on. A checkpoint follows from
+the one before it and those writes, so it waits, and is committed with the next task's writes. That
+costs one commit for each node. It also means that a graph never resumes at a checkpoint where
+nothing has happened yet, at which LangGraph would skip a subgraph that has its own memory.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.constants import START
+
+from callmesh.adapters._frameworks.langgraph_saver import Record, Saver
+from callmesh.adapters._frameworks.turn import Turn
+from callmesh.errors import TerminalError
+from callmesh.protocol.limits import MAX_ID_LENGTH
+from callmesh.protocol.values import Json, clip
+from callmesh.steps import Said
+
+_ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
+_RESUME_SLOT = WRITES_IDX_MAP["__resume__"]
+_WRITES_SECONDS = 1.0
+_RECORD = "graph"  # the name of each of these steps
+
+
+@dataclass
+class Task:
+    name: str
+    began_at: float
+    graph: str  # the namespace of the graph that it is in
+    superstep: int
+    has_written: threading.Event = field(default_factory=threading.Event)
+    said: Said = field(default_factory=Said)
+
+
+class StepSaver(Saver):
+    """One leg's."""
+
+    def __init__(self, turn: Turn, serde: SerializerProtocol | None) -> None:
+        self.turn = turn
+        self.is_loop_blocked = False  # an `async` node has called `invoke`, so nothing may wait
+        self._steps = turn.ctx._steps
+        self._tasks: dict[str, Task] = {}  # that are running
+        self._held: list[Record] = []
+        self._interrupts: dict[str, list[str]] = {}  # each task's latest
+        # LangGraph would give the answer to one of these to its task's next interrupt as well.
+        self.resumed: set[str] = set()
+        rows = [row for row in self._steps.log.rows if row.name == _RECORD]
+        for row in rows:
+            self._steps.retell(row, row.value.get("node"), None)
+            self._note_interrupts(row.value)
+        self.has_begun = bool(rows)
+        conversation = turn.conversation.document if turn.conversation else b""
+        super().__init__(self._take, [row.value for row in rows], conversation, serde)
+
+    def begin(self, metadata: dict[str, Any] | None) -> Task | None:
+        """Returns the task that a callback comes from, if that is its first."""
+        name, task_id = task_in(metadata)
+        if not (metadata and task_id) or name == START or task_id in self._tasks:
+            return None
+        graph = metadata["langgraph_checkpoint_ns"].rpartition("|")[0]
+        now, superstep = self._steps.log.loop.time(), metadata.get("langgraph_step", 0)
+        task = self._tasks[task_id] = Task(clip(name, MAX_ID_LENGTH), now, graph, superstep)
+        return task
+
+    def wait_in_thread(self, task: Task) -> None:
+        """Under `invoke`, the writes of the tasks before it may still be in another thread."""
+        for other in list(self._tasks.values()):
+            if other.graph == task.graph and other.superstep < task.superstep:
+                other.has_written.wait(_WRITES_SECONDS)
+        self._steps.log.wait_in_thread()
+
+    def note_said(self, task_id: str, kind: str, text: str) -> None:
+        if task := self._tasks.get(task_id):
+            task.said.add(kind, text)
+
+    def flush(self) -> None:
+        """Before a pause."""
+        with self._lock:
+            for record in self._held:
+                self._append(record, "the graph's new state")
+            self._held.clear()
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        names = {name for name, _ in writes}
+        if _ERROR not in names or _HANDLED_ERROR in names:  # a task that failed just runs again
+            super().put_writes(config, writes, task_id, task_path)
+        if task := self._tasks.pop(task_id, None):
+            task.has_written.set()
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        self.is_loop_blocked |= self._steps.log.is_on_loop
+        return super().get_tuple(config)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return super().get_tuple(config)
+
+    def _take(self, record: Record) -> None:
+        self._note_interrupts(record)
+        task = self._tasks.get(record.get("task", ""))
+        if record["kind"] != "writes" or record["interrupts"] or record["path"].endswith(START):
+            self._held.append(record)
+        elif task is None:
+            self._held.append(record)
+            self.flush()
+        else:
+            self.flush()
+            what = f"what node {task.name} has added"
+            self._append(record | {"node": task.name}, what, said=task.said.as_stored())
+            self._steps.show(task.name, task.began_at, None)
+
+    def _append(self, record: Record, what: str, **details: Any) -> None:
+        try:
+            self._steps.append(_RECORD, Json.of(record), what, **details)
+        except TerminalError as error:
+            self.turn.stop(error)
+            raise
+
+    def _note_interrupts(self, record: Record) -> None:
+        if record["kind"] == "writes":
+            before = self._interrupts.pop(record["task"], [])
+            if _RESUME_SLOT in record["slots"]:
+                self.resumed |= {*before} - {*record["interrupts"]}
+            if record["interrupts"]:
+                self._interrupts[record["task"]] = record["interrupts"]
+
+
+def task_in(metadata: dict[str, Any] | None) -> tuple[str, str]:
+    """Its node's name, and its id."""
+    namespace: str = (metadata or {}).get("langgraph_checkpoint_ns", "")
+    name, _, task_id = namespace.rpartition("|")[2].rpartition(":")
+    return name, task_id
