@@ -94,7 +94,7 @@ async def test_a_deploy_repeats_nothing_and_a_resize_keeps_questions_and_convers
         await asyncio.to_thread(rig.cli, "topics", "resize", "own", "7")
         await asyncio.to_thread(start_worker, rig)
         for question in asked:
-            await asyncio.to_thread(rig.cli, "inbox", "approve", question["id"])
+            await asyncio.to_thread(rig.cli, "inbox", "answer", question["id"], "true")
         wanted = [f"2: {name} is refunded; {name}3 is late" for name in FRAMEWORKS]
         assert await results_of(calls) == wanted
     assert {count for point, count in model.seen.items() if "model" not in point} == {1}

@@ -26,7 +26,6 @@ with needs_extra("langgraph"):
     from callmesh.adapters._frameworks import langgraph_pauses as pauses
     from callmesh.adapters._frameworks import serving
     from callmesh.adapters._frameworks.langgraph_pauses import MESH_CALL, Graph
-    from callmesh.adapters._frameworks.langgraph_saver import INTERRUPT
     from callmesh.adapters._frameworks.langgraph_steps import StepSaver
     from callmesh.adapters._frameworks.langgraph_watching import (
         MESH_TOOL,
@@ -118,17 +117,15 @@ async def _run(
         given = turn.prompt
     else:
         given = _as_input(turn.prompt, fields, TerminalError)
-    output, has_stopped = await _stream(turn, graph, given, config, arguments)
-    if has_stopped:
+    output = await _stream(turn, graph, given, config, arguments)
+    if (state := await graph.aget_state(thread, subgraphs=True)).tasks:
         saver.flush()
-        state = await graph.aget_state(thread, subgraphs=True)
         await pauses.resume_values(turn, graph, state, saver)
         if turn.waits:
             raise Paused
-        if state.tasks:
-            raise TerminalError(
-                "the graph stopped at a breakpoint of a hidden subgraph: use interrupt()"
-            )
+        raise TerminalError(
+            "the graph stopped at a breakpoint of a hidden subgraph: use interrupt()"
+        )
     if turn.conversation:
         turn.conversation.save(saver.summary())
     return output
@@ -136,19 +133,15 @@ async def _run(
 
 async def _stream(
     turn: Turn, graph: Graph, given: Any, config: RunnableConfig, arguments: dict[str, Any]
-) -> tuple[Any, bool]:
-    """Its output, and whether it stopped early. Models stream only if `messages` are read."""
-    modes: Any = ["values", "updates", *(["messages"] if turn.streams else [])]
-    output, has_stopped = None, False
+) -> Any:
+    """Returns the last output. Models stream only while the graph's `messages` are read."""
+    modes, output = ["values", "messages"] if turn.streams else ["values"], None
     arguments |= {"stream_mode": modes, "durability": "sync", "output_keys": graph.output_channels}
     parts: Any = graph.astream(given, config, **arguments)
     async with aclosing(parts):
         async for mode, part in parts:
-            if isinstance(part, dict) and INTERRUPT in part:
-                has_stopped = True
-            elif mode == "values":
-                output = part
-    return output, has_stopped
+            output = part if mode == "values" else output
+    return output
 
 
 def _input_fields(agent: Graph) -> Collection[str] | None:

@@ -103,7 +103,8 @@ def _with_toolset_ids(agent: Agent[Any, Any], more: list[Any]) -> AbstractContex
 
     _, *others = agent.toolsets  # the first has the agent's own tools
     named = [each.visit_and_replace(with_id) for each in [*others, *more]]
-    return agent.override(toolsets=named) if more or next(numbers) else nullcontext()
+    has_renamed = next(numbers) > 0
+    return agent.override(toolsets=named) if more or has_renamed else nullcontext()
 
 
 def _is_known_kind(leaf: toolsets.AbstractToolset[Any]) -> bool:

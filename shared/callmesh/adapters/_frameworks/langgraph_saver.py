@@ -27,9 +27,8 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Interrupt
 
-from callmesh.adapters._frameworks.patches import Patch, apply, patch_between
+from callmesh.adapters._frameworks.patches import LEAST_PATCHED_BYTES, Patch, apply, patch_between
 
-INTERRUPT = "__interrupt__"
 Record = dict[str, Any]
 _Space = tuple[str, str]  # a thread, and a namespace in it
 _PAYLOADS_IN_MEMORY = 8
@@ -45,14 +44,16 @@ class _Payloads:
         self._base_bytes = 0
 
     def new(self, payload: bytes) -> Patch:
-        base = b"" if self._base is None else self.get(self._base)
-        patch = patch_between(self._conversation + base, payload)
+        old = b""
+        if len(payload) >= LEAST_PATCHED_BYTES:
+            old = self._conversation + (b"" if self._base is None else self.get(self._base))
         self._remember(len(self._stored), payload)
-        return patch
+        return patch_between(old, payload)
 
     def add(self, patch: Patch, size: int) -> int:
         number = len(self._stored)
-        self._stored.append((self._base, patch))
+        is_alone = size < LEAST_PATCHED_BYTES
+        self._stored.append((None if is_alone else self._base, patch))
         if 2 * size >= self._base_bytes:
             self._base, self._base_bytes = number, size
         return number
@@ -310,7 +311,9 @@ class Saver(BaseCheckpointSaver[int]):
 
 def _interrupts_in(writes: Sequence[tuple[str, Any]]) -> list[str]:
     raised = (
-        value for name, value in writes if name == INTERRUPT and isinstance(value, list | tuple)
+        value
+        for name, value in writes
+        if name == "__interrupt__" and isinstance(value, list | tuple)
     )
     return [each.id for value in raised for each in value if isinstance(each, Interrupt)]
 

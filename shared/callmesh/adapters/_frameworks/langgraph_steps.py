@@ -26,6 +26,7 @@ from callmesh.steps import Said
 _ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
 _RESUME_SLOT = WRITES_IDX_MAP["__resume__"]
 _WRITES_SECONDS = 1.0
+_SHARED_STEP_BYTES = 100_000  # bigger records are a step each, so that the limit is on one alone
 _RECORD = "graph"  # the name of each of these steps
 
 
@@ -52,12 +53,14 @@ class StepSaver(Saver):
         # LangGraph would give the answer to one of these to its task's next interrupt as well.
         self.resumed: set[str] = set()
         rows = [row for row in self._steps.log.rows if row.name == _RECORD]
+        records = [record for row in rows for record in row.value["records"]]
         for row in rows:
             self._steps.retell(row, row.value.get("node"), None)
-            self._note_interrupts(row.value)
+        for record in records:
+            self._note_interrupts(record)
         self.has_begun = bool(rows)
         conversation = turn.conversation.document if turn.conversation else b""
-        super().__init__(self._take, [row.value for row in rows], conversation, serde)
+        super().__init__(self._take, records, conversation, serde)
 
     def begin(self, metadata: dict[str, Any] | None) -> Task | None:
         """Returns the task that a callback comes from, if that is its first."""
@@ -80,12 +83,21 @@ class StepSaver(Saver):
         if task := self._tasks.get(task_id):
             task.said.add(kind, text)
 
-    def flush(self) -> None:
-        """Before a pause."""
+    def flush(self, task: Task | None = None) -> None:
+        """Makes a step of what is held, which ends with that task's writes. Or before a pause."""
         with self._lock:
-            for record in self._held:
-                self._append(record, "the graph's new state")
-            self._held.clear()
+            held, self._held = self._held, []
+            while len(held) > 1 and sum(record["size"] for record in held) > _SHARED_STEP_BYTES:
+                self._append({"records": [held.pop(0)]}, "the graph's new state")
+            if task is not None:
+                value, what = (
+                    {"records": held, "node": task.name},
+                    f"what node {task.name} has added",
+                )
+                self._append(value, what, said=task.said.as_stored())
+                self._steps.show(task.name, task.began_at, None)
+            elif held:
+                self._append({"records": held}, "the graph's new state")
 
     def put_writes(
         self,
@@ -109,21 +121,14 @@ class StepSaver(Saver):
 
     def _take(self, record: Record) -> None:
         self._note_interrupts(record)
-        task = self._tasks.get(record.get("task", ""))
-        if record["kind"] != "writes" or record["interrupts"] or record["path"].endswith(START):
-            self._held.append(record)
-        elif task is None:
-            self._held.append(record)
-            self.flush()
-        else:
-            self.flush()
-            what = f"what node {task.name} has added"
-            self._append(record | {"node": task.name}, what, said=task.said.as_stored())
-            self._steps.show(task.name, task.began_at, None)
+        self._held.append(record)
+        is_writes = record["kind"] == "writes"
+        if is_writes and not (record["interrupts"] or record["path"].endswith(START)):
+            self.flush(self._tasks.get(record["task"]))
 
-    def _append(self, record: Record, what: str, **details: Any) -> None:
+    def _append(self, value: dict[str, Any], what: str, **details: Any) -> None:
         try:
-            self._steps.append(_RECORD, Json.of(record), what, **details)
+            self._steps.append(_RECORD, Json.of(value), what, **details)
         except TerminalError as error:
             self.turn.stop(error)
             raise

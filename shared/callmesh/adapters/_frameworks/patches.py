@@ -10,16 +10,17 @@ from typing import Any
 # Each piece is `[start, length]` of the old bytes, text, or `{"base64": ...}`.
 Patch = list[Any]
 
-_PROBE_BYTES = 48
-_LEAST_MATCH_BYTES = 160
+_PROBE_BYTES = 32
+_LEAST_MATCH_BYTES = 256
+LEAST_PATCHED_BYTES = 2000  # less is cheaper to store than to look for
 _MAX_SEARCHES = 500  # each may read all the old bytes
 
 
 def patch_between(old: bytes, new: bytes) -> Patch:
     patch: Patch = []
     done = at = old_at = 0
-    stride = _PROBE_BYTES
-    for _ in range(_MAX_SEARCHES):
+    stride = _LEAST_MATCH_BYTES
+    for _ in range(_MAX_SEARCHES if len(new) >= LEAST_PATCHED_BYTES else 0):
         if at + _PROBE_BYTES > len(new):
             break
         if (found := _find(old, new[at : at + _PROBE_BYTES], old_at)) >= 0:
@@ -28,10 +29,10 @@ def patch_between(old: bytes, new: bytes) -> Patch:
             if length >= _LEAST_MATCH_BYTES:
                 patch += [*_literal(new[done : at - before]), [found - before, length]]
                 done = at = at - before + length
-                old_at, stride = found - before + length, _PROBE_BYTES
+                old_at, stride = found - before + length, _LEAST_MATCH_BYTES
                 continue
         # Longer strides pass over only such matches as are small beside what is new.
-        at, stride = at + stride, stride + stride // 2
+        at, stride = at + stride, stride * 2
     return patch + _literal(new[done:])
 
 
