@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale bench-steps demo test test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
+.PHONY: setup bench bench-scale bench-steps demo test test-examples test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -37,6 +37,13 @@ test: setup
 test-full: setup .tools/smollm.gguf .tools/console/.installed
 	$(BIN)/pytest -m full $(IN_PARALLEL) --ignore tests/chaos
 	$(BIN)/pytest -m full tests/chaos
+
+# CHECKOUTS is a folder with clones of langgraph, pydantic-ai and openai-agents-python.
+test-examples: setup
+	$(UV) pip install --quiet --python $(BIN)/python -c requirements.lock \
+		--target .tools/examples deepagents==0.3.3
+	FRAMEWORK_CHECKOUTS="$(abspath $(CHECKOUTS))" PYTHONPATH="$(CURDIR)/.tools/examples" \
+		$(BIN)/pytest -rP tests/on_kafka/test_their_examples.py
 
 # What leans on asyncio's and Faust's internals, on the newest Python.
 NEWEST_TESTS ?= tests/kit tests/patterns tests/properties tests/formats tests/adapters tests/own_agents \

@@ -29,9 +29,10 @@ async def test_the_manuals_own_tests_pass():
         await test()
 
 
-@pytest.mark.parametrize("page", ["adapters.md", "models.md", "patterns.md"])
+@pytest.mark.parametrize("page", ["adapters.md", "models.md", "own-agents.md", "patterns.md"])
 def test_the_code_of_a_page_declares_its_service(page, monkeypatch):
     monkeypatch.setenv("CALLMESH_MODEL", "test")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
     exec(code_in(page), names := {})
     assert any(value._agents for value in names.values() if isinstance(value, Service))
 

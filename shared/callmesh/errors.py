@@ -12,6 +12,10 @@ class OverBudget(TerminalError):
     """Raised by an agent that cannot do its work within `ctx.allowance`."""
 
 
+class LimitPassed(TerminalError):
+    """An agent's steps have passed a stated bound. Its call fails with the kind `limit`."""
+
+
 class Unavailable(Exception):
     """Raised by an agent to be tried again in `retry_after` seconds.
 

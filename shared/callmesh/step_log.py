@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError as ThreadCancelled
 from typing import Any
 
-from callmesh.errors import TerminalError
+from callmesh.errors import LimitPassed
 from callmesh.protocol.limits import MAX_BYTES_OF_STEPS, MAX_STEPS
 from callmesh.protocol.messages import Request
 from callmesh.protocol.steps import Earlier, StepRow
@@ -54,9 +54,9 @@ class StepLog:
 
     def check_room(self, size: int = 0) -> None:
         if self.count >= MAX_STEPS:
-            raise TerminalError(f"this call has taken {MAX_STEPS:,} steps, which is the limit")
+            raise LimitPassed(f"this call has taken {MAX_STEPS:,} steps, which is the limit")
         if (total := self._bytes + size) > MAX_BYTES_OF_STEPS:
-            raise TerminalError(
+            raise LimitPassed(
                 f"this call's steps would hold {total:,} bytes; the limit is {MAX_BYTES_OF_STEPS:,}"
             )
 

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 
 from pydantic import PydanticUserError
 
-from callmesh.errors import TerminalError
+from callmesh.errors import LimitPassed, TerminalError
 from callmesh.protocol.base import Usage
 from callmesh.protocol.limits import MAX_EVENT_TEXT_BYTES, MAX_ID_LENGTH, MAX_SAID_BYTES
 from callmesh.protocol.messages import Request
@@ -29,7 +29,7 @@ from callmesh.protocol.plain import walk
 from callmesh.protocol.secrets import field_names, masked
 from callmesh.protocol.steps import StepRow
 from callmesh.protocol.value_types import ValueType, type_for
-from callmesh.protocol.values import BadValue, Json, check_json, clip, explain, preview
+from callmesh.protocol.values import BadValue, Json, OverLimit, check_json, clip, explain, preview
 from callmesh.step_functions import identity_of, read_changed, shape_of
 from callmesh.step_log import StepLog
 
@@ -183,6 +183,8 @@ class Steps:
             value = value_type.read(written, what)
             if _is_any(value_type) and not _is_plain(result):
                 raise BadValue(f"{what} is not plain JSON data, and would come back as that")
+        except OverLimit as error:
+            raise LimitPassed(str(error)) from None
         except BadValue as error:
             hint = (
                 ". Annotate its function's result, or give returns=" if _is_any(value_type) else ""
@@ -231,7 +233,8 @@ class Steps:
         try:
             check_json(value, what)
         except BadValue as error:
-            raise TerminalError(str(error)) from None
+            refusal = LimitPassed if isinstance(error, OverLimit) else TerminalError
+            raise refusal(str(error)) from None
         self.log.append(name, value, usage=self._attempt._usage or None, **details)
 
     def retell(self, row: StepRow, label: str | None, shown: Json | None) -> None:

@@ -30,6 +30,15 @@ async def take_turns(ctx, gate):
     return gate
 
 
+@service.agent(Capability("stepwise", str, str))
+async def take_steps(ctx, text):
+    for name in "plan", text, "plan":
+        await ctx.step(name, lambda: "found")
+    if ctx.attempt == 1:
+        raise ConnectionError("once")
+    return await ctx.step("send", lambda: "sent")
+
+
 @service.agent(unwrite)
 async def undo_writing(ctx, text):
     if text.startswith("slow"):

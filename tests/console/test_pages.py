@@ -42,6 +42,13 @@ def test_a_retry_has_a_bar_of_its_own_and_its_false_start_is_taken_back(visit, m
     expect(write).not_to_contain_text("A false start")
 
 
+def test_each_step_has_one_row_however_often_it_is_replayed(visit, mesh):
+    key = {"Idempotency-Key": "stepped"}
+    mesh.api.http.post("/capabilities/stepwise/runs", json={"input": MARKUP}, headers=key)
+    steps = visit("runs/stepped").locator(".step .clip")
+    expect(steps).to_have_text(["plan", MARKUP, "plan", "send"])
+
+
 def test_an_escalation_is_edited_and_its_markup_stays_text(visit, mesh):
     mesh.api.start("markup", f"escalate {MARKUP}")
     page = visit(f"inbox/{mesh.question_of('markup')}")

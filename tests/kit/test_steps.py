@@ -202,7 +202,7 @@ async def test_a_step_has_the_type_of_its_function_or_the_one_given():
         ("a", lambda: (1, 2), {}, "Annotate its function's result"),
         ("a", lambda: float("nan"), {}, "result of step 'a'"),
         ("a", lambda: "x", {"returns": int}, "result of step 'a'"),
-        ("a", lambda: "x" * 900_001, {}, "the limit is 900,000"),
+        ("a", lambda: "x" * 900_001, {}, r"\(limit\).*the limit is 900,000"),
         ("a", lambda: 1 / 0, {"returns": asyncio.Lock}, "type of step 'a' cannot be stored"),
         ("a", "no function", {}, "needs a function"),
         ("", lambda: 1, {}, "name must be text"),
@@ -213,8 +213,9 @@ async def test_what_cannot_be_kept_is_refused(name, function, options, problem):
         await ctx.step(name, function, **options)
 
     async with Mesh(serving(handler)) as mesh:
-        with pytest.raises(CallFailed, match=f"terminal.*{problem}"):
+        with pytest.raises(CallFailed, match=problem):
             await mesh.call(work, "x")
+        assert [event.attempt for event in mesh.events if event.kind == "started"] == [1]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,12 @@ def openai_agent(url, *, instructions="Help.", more=(), output=None, has_look_up
     )
 
 
+def openai_agent_on_responses(url, **options):
+    return openai_agent(url, **options).clone(
+        model=agents.OpenAIResponsesModel(MODEL, client_of(url))
+    )
+
+
 @dataclass
 class Framework:
     adapter: Any

@@ -1,4 +1,4 @@
-"""A scripted server of OpenAI's chat API, which the frameworks reach with their real clients.
+"""A scripted server of OpenAI's chat and Responses APIs, for the frameworks' real clients.
 
 The user's message is the script: JSON with one reply for each model call of the turn. A reply is
 text, or a list of tool calls. Like the real API, it refuses a history in which a tool call has no
@@ -75,6 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path.endswith("/note"):
             self.server.reach(body)
             return self._send(200, {})
+        if is_responses := self.path.endswith("/responses"):
+            body["messages"] = _as_messages(body["input"])
         self.server.requests.append(body)
         if problem := _problem_in(body["messages"]):
             return self._send(400, {"error": {"message": problem}})
@@ -83,6 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.failing[point] > 0:
             self.server.failing[point] -= 1
             return self._send(500, {"error": {"message": "the model broke"}})
+        if is_responses:
+            return self._respond(body, message)
         return (self._stream if body.get("stream") else self._answer)(body, message)
 
     def _answer(self, body, message):
@@ -102,6 +106,28 @@ class _Handler(BaseHTTPRequestHandler):
         events = [*(json.dumps(head | chunk) for chunk in chunks), "[DONE]"]
         self._write(200, "text/event-stream", "".join(f"data: {each}\n\n" for each in events))
 
+    def _respond(self, body, message):
+        usage = {
+            "input_tokens": TOKENS_IN,
+            "output_tokens": TOKENS_OUT,
+            "total_tokens": TOKENS_IN + TOKENS_OUT,
+        }
+        usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
+        usage["output_tokens_details"] = {"reasoning_tokens": 0}
+        begun = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": 1}
+        begun |= {"model": body["model"], "status": "in_progress", "output": [], "tools": []}
+        begun |= {"tool_choice": "auto", "parallel_tool_calls": True}
+        done = begun | {"status": "completed", "output": _as_items(message), "usage": usage}
+        if not body.get("stream"):
+            return self._send(200, done)
+        events = [{"type": "response.created", "response": begun}]
+        for index, item in enumerate(done["output"]):
+            events += [each | {"output_index": index} for each in _events_of(item)]
+        events.append({"type": "response.completed", "response": done})
+        numbered = (each | {"sequence_number": n} for n, each in enumerate(events))
+        text = "".join(f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in numbered)
+        return self._write(200, "text/event-stream", text)
+
     def _usage(self):
         usage = {"prompt_tokens": TOKENS_IN, "completion_tokens": TOKENS_OUT}
         usage["total_tokens"] = TOKENS_IN + TOKENS_OUT
@@ -116,6 +142,43 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("content-length", str(len(text.encode())))
         self.end_headers()
         self.wfile.write(text.encode())
+
+
+def _as_messages(items):
+    messages = []
+    for item in items:
+        if item.get("type") == "function_call":
+            if not (messages and "tool_calls" in messages[-1]):
+                messages.append({"role": "assistant", "tool_calls": []})
+            messages[-1]["tool_calls"].append({"id": item["call_id"]})
+        elif item.get("type") == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            )
+        elif "role" in item:
+            messages.append(item)
+    return messages
+
+
+def _as_items(message):
+    text = {"type": "output_text", "text": message["content"], "annotations": []}
+    items = [
+        {"type": "function_call", "call_id": call["id"], **call["function"]}
+        for call in message.get("tool_calls", ())
+    ] or [{"type": "message", "role": "assistant", "content": [text]}]
+    return [item | {"id": f"item_{uuid.uuid4().hex}", "status": "completed"} for item in items]
+
+
+def _events_of(item):
+    if item["type"] == "message":
+        empty, text = {"content": []}, item["content"][0]["text"]
+        delta = {"type": "response.output_text.delta", "content_index": 0, "logprobs": []}
+    else:
+        empty, text = {"arguments": ""}, item["arguments"]
+        delta = {"type": "response.function_call_arguments.delta"}
+    yield {"type": "response.output_item.added", "item": item | empty | {"status": "in_progress"}}
+    yield from (delta | {"item_id": item["id"], "delta": piece} for piece in (text[:3], text[3:]))
+    yield {"type": "response.output_item.done", "item": item}
 
 
 def _head(body, kind):
@@ -151,9 +214,9 @@ def text_in(message):
 
 
 def _script_in(text):
-    """It may be a field of the input's JSON."""
+    """It may follow other words, or be a field of the input's JSON."""
     try:
-        data = json.loads(text)
+        data = json.loads(text[text.index("{") :])
     except ValueError:
         return None
     if isinstance(data, dict) and "replies" not in data:

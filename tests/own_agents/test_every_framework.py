@@ -1,13 +1,14 @@
 """What holds for an agent of any of the three frameworks."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from pydantic import BaseModel
 
 from callmesh import CallFailed, Capability, Retry, Service, TerminalError, Topic
 from callmesh.testing import Mesh
-from own_agents.builders import FRAMEWORKS
+from own_agents.builders import FRAMEWORKS, openai_agent_on_responses
 from own_agents.model_server import THOUGHT, TOKENS_IN, TOKENS_OUT, script, text_in, use
 from own_agents.parts import KEYED, Said, chat, rows, run_to, run_until, texts
 
@@ -29,9 +30,12 @@ class Verdict(BaseModel):
     days: int
 
 
-@pytest.fixture(params=FRAMEWORKS)
+ON_RESPONSES = replace(FRAMEWORKS["openai_agents"], build=openai_agent_on_responses)
+
+
+@pytest.fixture(params=[*FRAMEWORKS, "openai_agents on the Responses API"])
 def framework(request):
-    return FRAMEWORKS[request.param]
+    return FRAMEWORKS.get(request.param, ON_RESPONSES)
 
 
 @pytest.fixture
@@ -116,8 +120,9 @@ async def test_viewers_see_tokens_tools_and_steps(served, framework):
     assert texts(mesh, "token") == ["So:", " A is late; B is late"]
     assert texts(mesh, "progress") == ['look_up({"order":"A"})', 'look_up({"order":"B"})']
     assert texts(mesh, "step").count("model") == 3
-    # LangChain's client for OpenAI drops this field, so its own tests give it another model.
-    assert texts(mesh, "thinking") == [THOUGHT] * 3 * (framework is not FRAMEWORKS["langgraph"])
+    # Only the chat API has these here, and LangChain's client drops them.
+    has_thoughts = framework not in (FRAMEWORKS["langgraph"], ON_RESPONSES)
+    assert texts(mesh, "thinking") == [THOUGHT] * 3 * has_thoughts
 
 
 async def test_without_streaming_viewers_get_whole_answers(served, model):
@@ -157,6 +162,7 @@ async def test_a_budget_stops_an_agent_that_would_go_on(served, model, limit):
     assert (kind, usage["tokens"], len(model.requests)) == ("budget", 2 * CALL_TOKENS, 2)
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS, indirect=True)
 async def test_a_budget_holds_when_the_server_gives_no_usage(served, model):
     model.gives_usage = False
     service = served()
@@ -190,7 +196,7 @@ async def test_an_approval_holds_no_slot_and_survives_a_deploy(served, model):
         await mesh.answer(question, True)
         assert await call.result() == "A is late; A is refunded"
     assert set(model.seen.values()) == {1}
-    assert text_in(model.requests[-1]["messages"][0]) == "Be brief."
+    assert "Be brief." in json.dumps(model.requests[-1])
 
 
 async def test_a_refusal_reaches_the_model_with_its_reason(served, model):
@@ -278,7 +284,7 @@ async def test_structured_input_and_output(served, model):
     order = Order(number=7, note=script("s", use("look_up", order="7"), '{"late":true,"days":2}'))
     async with Mesh(served(judge, agent={"output": Verdict}), always_crash=True) as mesh:
         assert await mesh.call(judge, order) == Verdict(late=True, days=2)
-    assert json.loads(text_in(model.requests[0]["messages"][1])) == order.model_dump()
+    assert json.loads(text_in(model.requests[0]["messages"][-1])) == order.model_dump()
 
 
 async def test_a_plain_name_gives_a_structured_answer_as_json(served):

@@ -15,7 +15,7 @@ from callmesh.agent_context import AgentContext, BatchContext
 from callmesh.core.state.effects import Begin
 from callmesh.core.state.traces import Span, span_of_work
 from callmesh.definitions import AgentDefinition
-from callmesh.errors import OverBudget, TerminalError, Unavailable
+from callmesh.errors import LimitPassed, OverBudget, TerminalError, Unavailable
 from callmesh.protocol.events import Draft
 from callmesh.protocol.messages import AgentEvent, Failure, Outcome, Request
 from callmesh.protocol.rows import JobRow
@@ -295,5 +295,6 @@ def _failure(error: BaseException) -> Failure:
         return Failure(kind="unavailable", message=message, retryable=True, retry_after=retry_after)
     if isinstance(error, TerminalError):
         kind = "budget" if isinstance(error, OverBudget) else "terminal"
+        kind = "limit" if isinstance(error, LimitPassed) else kind
         return Failure(kind=kind, message=message)
     return Failure(kind="error", message=message, retryable=True)

@@ -71,10 +71,17 @@ def call_tree(call_id: str, events: Iterable[Event]) -> CallNode | None:
     return tree.root
 
 
+def _note_in(event: Event) -> str | None:
+    if event.kind != "step":
+        return None if event.kind in ("token", "thinking") else event.text
+    details = event.data if isinstance(event.data, dict) else {}
+    return f"step {event.text}" + (" (replayed)" if details.get("replayed") else "")
+
+
 def _apply(node: CallNode, event: Event) -> None:
     node.attempts = max(node.attempts, event.attempt)
-    if event.text and event.kind not in ("token", "thinking") and len(node.notes) < _MAX_NOTES:
-        node.notes.append(event.text)
+    if (note := _note_in(event)) and len(node.notes) < _MAX_NOTES:
+        node.notes.append(note)
     if event.kind == "started":
         node.capability, node.service = event.capability, event.service
     if event.kind == "called":  # again, when an operator retries the run

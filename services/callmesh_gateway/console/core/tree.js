@@ -27,6 +27,7 @@ export class Tree {
     const call = this.#callOf(event);
     // What was said before someone stopped it is no false start.
     if (event.supersedes && event.failure?.kind !== "cancelled") this.#takeBack(call, event);
+    if (event.kind === "step") this.#step(call, event);
     if (event.superseded) return;
     if (event.text && ["token", "thinking", "progress", "asked"].includes(event.kind))
       this.#say(call, event);
@@ -51,7 +52,14 @@ export class Tree {
       };
       this.calls.set(
         call.id,
-        Object.assign(call, { parent, children: [], attempts: [], passages: [] }),
+        Object.assign(call, {
+          parent,
+          children: [],
+          attempts: [],
+          passages: [],
+          steps: new Map(),
+          uses: new Map(),
+        }),
       );
       parent?.children.push(call);
     }
@@ -96,6 +104,15 @@ export class Tree {
     else if (["resumed", "answered"].includes(kind)) call.status = "running";
     else if (["retrying", "held", "parked", "paused"].includes(kind))
       Object.assign(call, { status: kind, failure });
+  }
+
+  // A step stands whatever becomes of its execution. A later one replays it, and adds no row.
+  #step(call, { execution, text, at, data, output }) {
+    const number = (call.uses.get(`${execution} ${text}`) ?? 0) + 1;
+    call.uses.set(`${execution} ${text}`, number);
+    if (data?.replayed && call.steps.has(`${number} ${text}`)) return;
+    const began = at - (data?.seconds ?? 0);
+    call.steps.set(`${number} ${text}`, { name: text, began, ended: at, output });
   }
 
   #say(call, { kind, execution, text }) {

@@ -1,4 +1,4 @@
-// A row for each call, with a bar for each attempt.
+// A row for each call, with a bar for each attempt, and a row for each of its steps.
 
 import { h } from "../core/dom.js";
 import { cost, count, duration, now } from "../core/format.js";
@@ -8,6 +8,7 @@ import { badge, facts, toneOf } from "./basics.js";
 import { callValue } from "./values.js";
 
 const MAX_ROWS = 500;
+const MAX_STEP_ROWS = 50;
 const LIVE_CHARACTERS = 600;
 
 export function timeline(run, tree) {
@@ -37,6 +38,7 @@ export function timeline(run, tree) {
           summary(call, depth, span, last),
           opened.has(call) && h("div.columns", about(run, call)),
         ),
+        stepRows(call, depth, span),
         said &&
           h(
             `p.live.prose.${said.kind === "thinking" ? "thinking" : ""}`,
@@ -65,6 +67,26 @@ function summary(call, depth, span, last) {
     h("div.track", h("div.whole", { style: span(call.called, call.ended) }), bars),
     h("span.soft.small", duration((call.ended ?? last) - call.called)),
   );
+}
+
+function stepRows(call, depth, span) {
+  const steps = [...call.steps.values()];
+  const earlier = steps.length - MAX_STEP_ROWS;
+  const indent = { paddingLeft: `${depth * 14 + 29}px` };
+  return [
+    earlier > 0 && h("p.live", `${count(earlier)} earlier steps`),
+    steps
+      .slice(-MAX_STEP_ROWS)
+      .map(({ name, began, ended, output }) =>
+        h(
+          "div.step.soft.small",
+          { title: output },
+          h("span.clip", { style: indent }, name),
+          h("div.track", h(`div.${toneOf("completed")}`, { style: span(began, ended) })),
+          h("span", duration(ended - began)),
+        ),
+      ),
+  ];
 }
 
 function about(run, call) {

@@ -7,7 +7,7 @@ than the document, as when an agent trims its history, one line takes the place 
 from pydantic_core import from_json, to_json
 
 from callmesh.adapters._frameworks.patches import apply, patch_between
-from callmesh.errors import TerminalError
+from callmesh.errors import LimitPassed
 from callmesh.protocol.steps import ConversationPart, ConversationRow
 from callmesh.protocol.values import Json
 from callmesh.steps import Steps
@@ -32,7 +32,7 @@ class Conversation:
         self.document = bytes(document)
         # At the start, since to refuse a turn at its end would lose what it has done.
         if len(document) > MAX_CONVERSATION_BYTES:
-            raise TerminalError(
+            raise LimitPassed(
                 f"this conversation has {len(document):,} bytes, and the limit is "
                 f"{MAX_CONVERSATION_BYTES:,}: use a new key, and have the agent trim its history"
             )
