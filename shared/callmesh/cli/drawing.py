@@ -58,6 +58,8 @@ def _label(node: CallNode) -> Text:
     detail = node.failure.message if node.failure else node.output
     if detail := detail or node.streamed or (node.notes[-1] if node.notes else None):
         label.append(f"  {shorten(plain(detail), 160)}", style="dim")
+    if node.steps:
+        label.append(f"\nsteps: {plain(', '.join(node.steps))}", style="dim")
     label.no_wrap, label.overflow = True, "ellipsis"
     return label
 

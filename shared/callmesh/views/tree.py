@@ -1,5 +1,6 @@
 """A call tree, folded from its events."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from callmesh.protocol.events import Event
 from callmesh.protocol.messages import Failure
 
 _MAX_NOTES = 20
+_MAX_STEPS = 200
 _MAX_STREAMED = 160
 
 
@@ -26,12 +28,14 @@ class CallNode:
     execution: str | None = None
     streamed: str = ""  # the end of what that execution has said or thought
     notes: list[str] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    uses: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)  # of step names
     children: list["CallNode"] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         plain = ("call_id", "capability", "service", "status", "attempts", "called_at", "ended_at")
         return {
-            **{name: getattr(self, name) for name in (*plain, "input", "output", "notes")},
+            **{name: getattr(self, name) for name in (*plain, "input", "output", "notes", "steps")},
             "error": self.failure.model_dump(mode="json") if self.failure else None,
             "calls": [child.as_json() for child in self.children],
         }
@@ -57,7 +61,9 @@ class GrowingTree:
                     node
                 )
         _apply(node, event)
-        if event.kind in ("token", "thinking"):
+        if event.kind == "step" and len(node.steps) < _MAX_STEPS:
+            _add_step(node, event)
+        elif event.kind in ("token", "thinking"):
             before = node.streamed if event.execution == node.execution else ""
             node.execution = event.execution
             node.streamed = (before + (event.text or ""))[-_MAX_STREAMED:]
@@ -71,17 +77,22 @@ def call_tree(call_id: str, events: Iterable[Event]) -> CallNode | None:
     return tree.root
 
 
-def _note_in(event: Event) -> str | None:
-    if event.kind != "step":
-        return None if event.kind in ("token", "thinking") else event.text
-    details = event.data if isinstance(event.data, dict) else {}
-    return f"step {event.text}" + (" (replayed)" if details.get("replayed") else "")
+def _add_step(node: CallNode, event: Event) -> None:
+    """A later execution replays the steps so far, and those are listed already."""
+    node.uses[event.execution, event.text] += 1
+    is_listed = node.steps.count(event.text or "") >= node.uses[event.execution, event.text]
+    if not is_listed:
+        node.steps.append(event.text or "")
 
 
 def _apply(node: CallNode, event: Event) -> None:
     node.attempts = max(node.attempts, event.attempt)
-    if (note := _note_in(event)) and len(node.notes) < _MAX_NOTES:
-        node.notes.append(note)
+    if (
+        event.text
+        and event.kind not in ("token", "thinking", "step")
+        and len(node.notes) < _MAX_NOTES
+    ):
+        node.notes.append(event.text)
     if event.kind == "started":
         node.capability, node.service = event.capability, event.service
     if event.kind == "called":  # again, when an operator retries the run
