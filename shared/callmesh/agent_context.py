@@ -37,8 +37,11 @@ class AgentContext:
         report: Report,
         now: float = 0.0,
         open_log: Callable[[], StepLog] | None = None,
+        secrets: set[str] | None = None,
     ) -> None:
         self._open_log = open_log
+        self._secrets = set[str]() if secrets is None else secrets  # to hide, and steps add theirs
+        self._thread: threading.Thread | None = None  # of a plain `def` handler
         self._opened_steps: Steps | None = None
         self._began = now
         self._request = request

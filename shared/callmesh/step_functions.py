@@ -4,7 +4,7 @@ import inspect
 import typing
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import lru_cache, partial
-from types import CodeType, SimpleNamespace
+from types import CellType, CodeType, SimpleNamespace
 from typing import Any
 
 from callmesh.protocol.json_schema import schema_of
@@ -18,6 +18,20 @@ def identity_of(function: Callable[[], Any]) -> str:
     inner = _unwrapped(function)
     name = getattr(inner, "__name__", type(inner).__name__)
     return _of_lambda(inner.__code__) if name == "<lambda>" else digest(name)
+
+
+def arguments_of(function: Any) -> str:
+    """A digest of the text and whole numbers that a partial or a lambda is bound to.
+
+    Other values are left out, as they are often clocks, clients or lists that grow.
+    """
+    bound: list[Any] = []
+    while isinstance(function, partial):
+        bound += [*function.args, *function.keywords.values()]
+        function = function.func
+    if getattr(function, "__name__", None) == "<lambda>":
+        bound += [*(function.__defaults__ or ()), *map(_value_in, function.__closure__ or ())]
+    return digest(*(ascii(each) for each in bound if isinstance(each, str | int)))
 
 
 def result_type_of(function: Callable[[], Any]) -> Any:
@@ -55,6 +69,13 @@ def _holds(new: Any, old: Any) -> bool:
     if isinstance(new, list) and isinstance(old, list):
         return len(new) == len(old) and all(map(_holds, new, old))
     return isinstance(new, bool) == isinstance(old, bool) and bool(new == old)
+
+
+def _value_in(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has no value yet
+        return None
 
 
 def _unwrapped(function: Any) -> Any:

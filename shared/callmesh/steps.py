@@ -2,8 +2,11 @@
 
 A step is known by its name, by how often that name has been used before, and by the step that it
 is inside. Every execution must therefore use a repeated name in the same order. Two tasks cannot
-promise that, so they may not share a name. Replayed steps end in the order in which they first
-ended, so that code which handles results as they come sees them in the same order again.
+promise that, so they may not share a name, and the arguments of a repeated name are compared. Those
+of a name that is used once are not, since they can hold a fresh token or the time of day.
+
+Replayed steps that wait together end in the order in which they first ended, so that code which
+handles results as they come mostly sees the same order again.
 """
 
 import asyncio
@@ -26,13 +29,14 @@ from callmesh.protocol.limits import MAX_EVENT_TEXT_BYTES, MAX_ID_LENGTH, MAX_SA
 from callmesh.protocol.messages import Request
 from callmesh.protocol.names import digest
 from callmesh.protocol.plain import walk
-from callmesh.protocol.secrets import field_names, masked
+from callmesh.protocol.secrets import WHOLE_VALUE, add_secrets, field_names, hide, masked
 from callmesh.protocol.steps import StepRow
 from callmesh.protocol.value_types import ValueType, type_for
 from callmesh.protocol.values import BadValue, Json, OverLimit, check_json, clip, explain, preview
-from callmesh.step_functions import identity_of, read_changed, shape_of
+from callmesh.step_functions import arguments_of, identity_of, read_changed, shape_of
 from callmesh.step_log import StepLog
 
+_OTHER_RESULTS = "followed other tool results, so a tool has gone, or is now hidden by its filter"
 _JSON_TYPES = dict, list, str, int, float, bool, NoneType
 EVENT_CHARACTERS = MAX_EVENT_TEXT_BYTES // 4
 
@@ -42,6 +46,8 @@ class Attempt(Protocol):
 
     _request: Request
     _usage: Usage
+    _secrets: set[str]
+    _thread: threading.Thread | None
 
     def _emit(self, kind: str, text: str | None = None, **details: Any) -> None: ...
 
@@ -72,6 +78,7 @@ class Step:
     name: str  # unique in its call
     given: str | None
     outer: "Step | None"
+    arguments: str | None = None
     began_at: float = 0.0
     said: Said = field(default_factory=Said)
 
@@ -88,6 +95,7 @@ class Steps:
         self._attempt = attempt
         self._lock = threading.Lock()
         self._uses: dict[tuple[Step | None, str], tuple[int, object]] = {}
+        self._doubted: set[tuple[Step | None, str]] = set()  # replayed with other arguments
         self._replays: list[tuple[int, int, asyncio.Future[None]]] = []  # a heap
         self._numbers = itertools.count()
         self._running: set[asyncio.Future[None]] = set()
@@ -120,7 +128,10 @@ class Steps:
         return self._take(step, function, value_type)
 
     def take_in_thread(self, name: str, function: Callable[[], Any], returns: Any) -> Any:
-        step, value_type = self._declare(name, function, returns, threading.current_thread())
+        thread = threading.current_thread()
+        # A pool's thread may have been given its work from anywhere, and by any step.
+        is_known = thread is self._attempt._thread or self.current is not None
+        step, value_type = self._declare(name, function, returns, thread if is_known else object())
         if row := self._find(step):
             return self._replay(step, row, value_type)
         self.log.check_open()
@@ -171,7 +182,20 @@ class Steps:
                     f"could get the other's result: give each its own name, such as '{name} 1'"
                 )
             self._uses[self.current, name] = count + 1, user
-        return self._new(name, f"{count}", identity_of(function)), value_type
+        step = self._new(name, f"{count}", identity_of(function))
+        step.arguments = arguments_of(function)
+        self._compare_arguments(step, name, is_repeated=count > 0)
+        return step, value_type
+
+    def _compare_arguments(self, step: Step, name: str, *, is_repeated: bool) -> None:
+        if (row := self.finished.get(step.name)) and row.arguments != step.arguments:
+            self._doubted.add((step.outer, name))
+            is_repeated |= self._new(name, "1", None).name in self.finished
+        if is_repeated and (step.outer, name) in self._doubted:
+            raise TerminalError(
+                f"the steps named {step.label!r} now come with other arguments than when they "
+                "finished, so the code or their order has changed: give each a name of its own"
+            )
 
     def _append_typed(
         self, step: Step, result: Any, value_type: ValueType[Any]
@@ -190,7 +214,8 @@ class Steps:
                 ". Annotate its function's result, or give returns=" if _is_any(value_type) else ""
             )
             raise TerminalError(f"{error}{hint}") from None
-        self._append(step, written, shape=shape_of(value_type))
+        self._note_secrets(written, value_type)
+        self._append(step, written, shape=shape_of(value_type), arguments=step.arguments)
         return written, value
 
     def _replay(self, step: Step, row: StepRow, value_type: ValueType[Any]) -> Any:
@@ -202,8 +227,12 @@ class Steps:
                 value = read_changed(value_type, row.value_json, what)
         except BadValue as error:
             raise changed_code(step.label, f"now has another type, and {error}") from None
+        self._note_secrets(row.value_json, value_type)
         self.retell(row, step.label, _masked(row.value_json, value_type))
         return value
+
+    def _note_secrets(self, value: Json, value_type: ValueType[Any]) -> None:
+        add_secrets(self._attempt._secrets, value.data, field_names(value_type.shape.secret_fields))
 
     # For adapters, which name each step themselves, and whose values are plain JSON.
 
@@ -228,6 +257,9 @@ class Steps:
         self.show(label, step.began_at, Json.of(shown(value)))
         return value
 
+    def has_finished(self, label: str, name: str) -> bool:
+        return self._new(label, name, None).name in self.finished
+
     def append(self, name: str, value: Json, what: str, **details: Any) -> None:
         """It does not wait for the commit."""
         try:
@@ -245,35 +277,45 @@ class Steps:
             for at in range(0, len(text), EVENT_CHARACTERS):
                 self._attempt._emit(kind, text[at : at + EVENT_CHARACTERS])
         if label is not None:
-            output = shown and preview(shown)
+            output = shown and self._preview(shown)
             self._attempt._emit("step", label, output=output, data={"replayed": True})
 
     def show(self, label: str, began_at: float, shown: Json | None) -> None:
         seconds = round(self.log.loop.time() - began_at, 4)
         self._attempt._emit(
-            "step", label, output=shown and preview(shown), data={"seconds": seconds}
+            "step", label, output=shown and self._preview(shown), data={"seconds": seconds}
         )
+
+    def _preview(self, value: Json) -> str:
+        """Secrets are hidden before it is cut, as half of one could not be found."""
+        if fields := self._attempt._request.secrets:
+            value = Json.of(masked(value.data, {*fields.input, *fields.output} - {WHOLE_VALUE}))
+        if secrets := self._attempt._secrets:
+            value = Json(None, hide(value.text.decode(), secrets).encode())
+        return preview(value)
 
     # The end.
 
-    async def wind_up(self, *, will_retry: bool) -> None:
-        """Steps that run beside one that failed may finish, or the retry would repeat them."""
+    async def wind_up(self, patience: float) -> None:
+        """Steps that run beside one that failed get that long, or the retry would repeat them."""
         self._is_winding_up = True
-        if will_retry and self._running:
-            await asyncio.wait(self._running)
+        if patience and self._running:
+            await asyncio.wait(self._running, timeout=patience)
         await self.log.wait()
 
     # What all steps share.
 
     def _new(self, label: str, name: str, given: str | None) -> Step:
-        outer, label = self.current, clip(label, MAX_ID_LENGTH)
-        path = digest(outer.name if outer else "", label, name)
+        outer = self.current
+        path = digest(outer.name if outer else "", label.encode(errors="backslashreplace"), name)
+        label = clip(label, MAX_ID_LENGTH)
         return Step(self, label, f"{label}/{path}", given, outer)
 
     def _find(self, step: Step) -> StepRow | None:
         row = self.finished.get(step.name)
         if row is not None and row.given != step.given:
-            raise changed_code(step.label, "was something else then")
+            how = "had another function" if step.arguments else _OTHER_RESULTS
+            raise changed_code(step.label, how)
         return row
 
     @contextmanager

@@ -1,5 +1,7 @@
 """Steps of a handler that has outlived its worker's hold on the partition."""
 
+from callmesh.protocol.messages import Request
+from callmesh.protocol.records import Record
 from kit.fleet import Fleet, tools
 
 
@@ -60,10 +62,45 @@ def test_the_steps_of_two_executions_are_never_mixed():
 
 def test_a_call_that_gets_further_is_not_blamed_for_deaths():
     fleet, worker = begun()
-    for number in range(20):
+    for number in range(8):
         worker.take_step("x", str(number))
         fleet.run()
         worker.die()
         worker = fleet.start().take_over()
         assert fleet.run(15, until=lambda worker=worker: "x" in worker.running)
-    assert len(worker.steps_of("x")) == 20
+    assert len(worker.steps_of("x")) == 8
+
+
+def test_a_call_that_kills_its_worker_after_each_new_step_is_stopped():
+    fleet, worker = begun()
+    while not fleet.endings:
+        assert fleet.starts["x"] < 20
+        worker.take_step("x", "one more")
+        fleet.run()
+        worker.die()
+        worker = fleet.start().take_over()
+        fleet.run(60, until=lambda worker=worker: "x" in worker.running)
+    assert fleet.endings == {"x": "crashed"}
+
+
+def test_a_later_try_does_not_begin_with_a_step_that_is_not_committed():
+    fleet = Fleet(tools(attempt_timeout=1))
+    worker = fleet.start().take_over()
+
+    def send(attempt):
+        request = Request(capability="work", call_id="x", input="x", parent="run", attempt=attempt)
+        fleet.log.append(
+            [Record(fleet.log.topics.of("tools", "requests"), 0, b"x", request.encode())]
+        )
+
+    send(1)
+    fleet.run()
+    worker.commits_hang = True
+    worker.take_step("x", "charge")
+    fleet.run(2)
+    send(2)
+    fleet.run()
+    assert fleet.starts["x"] == 1
+    worker.commits_hang = False
+    fleet.run()
+    assert (fleet.starts["x"], worker.steps_of("x")) == (2, ["charge"])

@@ -13,6 +13,7 @@ from callmesh import CallFailed, Capability, Retry, Service, TerminalError, Unav
 from callmesh.protocol import limits
 from callmesh.testing import Mesh
 from callmesh.testing.host import MemoryHost
+from callmesh.views.tree import call_tree
 
 work, boss = Capability("work", str, str), Capability("boss", str, str)
 spent = Capability("spent", str, dict[str, float])
@@ -441,8 +442,56 @@ async def test_a_step_put_before_another_of_its_name_does_not_get_that_result():
     async def new(ctx):
         await ctx.step("model", lambda: str.upper("translate"))
 
-    with pytest.raises(CallFailed, match=r"code has changed.*'model' was something else"):
+    with pytest.raises(CallFailed, match=r"code has changed.*'model' had another function"):
         await across_a_deploy(old, new)
+
+
+@pytest.mark.parametrize("bind", [lambda word: partial(str.upper, word), lambda word: lambda: word])
+async def test_a_repeated_name_whose_arguments_have_shifted_is_an_error(bind):
+    def taking(*words):
+        async def take(ctx):
+            return [await ctx.step("model", bind(word)) for word in words]
+
+        return take
+
+    for old in ["classify"], ["classify", "draft"]:
+        with pytest.raises(CallFailed, match="'model' now come with other arguments"):
+            await across_a_deploy(taking(*old), taking("translate", *old))
+
+
+async def test_a_name_that_is_used_once_may_have_a_fresh_argument():
+    async def take(ctx):
+        return await ctx.step("call", partial(str, f"token {ctx._request.waits}"))
+
+    assert await across_a_deploy(take, take) == "'token 0'"
+
+
+async def test_long_names_that_differ_only_at_their_ends_are_two_steps():
+    async def take(ctx):
+        return [await ctx.step("要約" * 60 + end, partial(str, end)) for end in "ab"]
+
+    assert await across_a_deploy(take, take) == "['a', 'b']"
+
+
+async def test_a_pools_thread_may_not_repeat_a_name():
+    async def handler(ctx, text):
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(2):
+                await asyncio.get_running_loop().run_in_executor(pool, ctx.step_sync, "fetch", str)
+
+    async with Mesh(serving(handler)) as mesh:
+        with pytest.raises(CallFailed, match="two tasks or threads"):
+            await mesh.call(work, "x")
+
+
+async def test_a_step_that_waits_for_one_that_failed_does_not_hide_the_error(effects):
+    async def handler(ctx, text):
+        failing = ctx.step("producer", partial(effects.do, "producer", failures=1))
+        await asyncio.gather(ctx.step("consumer", asyncio.Event().wait), failing)
+
+    async with Mesh(serving(handler, attempt_timeout=1)) as mesh:
+        with pytest.raises(CallFailed, match="producer broke"):
+            await mesh.call(work, "x", retry=Retry(attempts=1))
 
 
 @pytest.mark.parametrize("always_crash", [False, True])
@@ -476,17 +525,21 @@ async def test_the_timeline_shows_steps_and_hides_their_secrets(effects):
             return Login(token="hunter2-hunter2")
 
         login = await ctx.step("log in", log_in)
-        return effects.do("end", failures=1) + str(len(login.token.get_secret_value()))
+        secret = login.token.get_secret_value()
+        if ctx.attempt == 2:
+            await ctx.step("echo", lambda: "x" * 1990 + secret)
+        return effects.do("end", failures=1) + str(len(secret))
 
     async with Mesh(serving(handler)) as mesh:
         assert await mesh.call(work, "x") == "end215"
     shown = [e for e in mesh.events if e.kind in ("step", "progress")]
     assert [(e.attempt, e.text) for e in shown] == [
         *[(1, "logging in"), (1, "log in")],
-        *[(2, "logging in"), (2, "log in")],
+        *[(2, "logging in"), (2, "log in"), (2, "echo")],
     ]
     assert (list(shown[1].data), shown[3].data) == (["seconds"], {"replayed": True})
-    assert "hunter2" not in shown[1].output + shown[3].output
+    assert call_tree(shown[0].call_id, mesh.events).steps == ["log in", "echo"]
+    assert not any("hunter" in (event.output or "") for event in shown)
 
 
 async def test_a_stand_in_takes_steps_too(effects):

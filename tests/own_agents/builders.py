@@ -64,35 +64,37 @@ def openai_model(url):
     return agents.OpenAIChatCompletionsModel(MODEL, client_of(url))
 
 
-def langchain_agent(url, *, instructions="Help.", more=(), output=None, has_look_up=True):
+def langchain_agent(
+    url, *, instructions="Help.", more=(), output=None, has_look_up=True, asks=True
+):
     look_up, refund = tools_for(url)
     return create_agent(
         langchain_model(url),
         [*([look_up] * has_look_up), refund, *more],
         system_prompt=instructions,
-        middleware=[HumanInTheLoopMiddleware({"refund": True})],
+        middleware=[HumanInTheLoopMiddleware({"refund": asks})],
         response_format=output and ProviderStrategy(output),
     )
 
 
-def pydantic_agent(url, *, instructions="Help.", more=(), output=None, has_look_up=True):
+def pydantic_agent(url, *, instructions="Help.", more=(), output=None, has_look_up=True, asks=True):
     look_up, refund = tools_for(url)
     return pydantic_ai.Agent(
         pydantic_model(url),
         instructions=instructions,
-        tools=[*([look_up] * has_look_up), pydantic_ai.Tool(refund, requires_approval=True), *more],
+        tools=[*([look_up] * has_look_up), pydantic_ai.Tool(refund, requires_approval=asks), *more],
         output_type=pydantic_ai.NativeOutput(output) if output else str,
     )
 
 
-def openai_agent(url, *, instructions="Help.", more=(), output=None, has_look_up=True):
+def openai_agent(url, *, instructions="Help.", more=(), output=None, has_look_up=True, asks=True):
     look_up, refund = tools_for(url)
     look_ups = [agents.function_tool(look_up)] * has_look_up
     return agents.Agent(
         "helper",
         model=openai_model(url),
         instructions=instructions,
-        tools=[*look_ups, agents.function_tool(refund, needs_approval=True), *more],
+        tools=[*look_ups, agents.function_tool(refund, needs_approval=asks), *more],
         output_type=output,
     )
 

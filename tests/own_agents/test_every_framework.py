@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from callmesh import CallFailed, Capability, Retry, Service, TerminalError, Topic
 from callmesh.testing import Mesh
@@ -207,6 +207,30 @@ async def test_a_refusal_reaches_the_model_with_its_reason(served, model):
     assert model.seen["refund A"] == 0
 
 
+async def test_a_refusal_holds_after_a_deploy_that_no_longer_asks(served, model, framework):
+    async with Mesh(served()) as mesh:
+        call = await mesh.start(helper, REFUND)
+        (question,) = await mesh.questions()
+        await mesh.restart(served(agent={"asks": False}))
+        await mesh.answer(question, False)
+        if framework is FRAMEWORKS["langgraph"]:
+            with pytest.raises(CallFailed, match="its node no longer asks"):
+                await call.result()
+        else:
+            assert "A person refused" in await call.result()
+    assert model.seen["refund A"] == 0
+
+
+async def test_nobody_is_asked_about_a_call_that_has_run(served, model):
+    model.hold("s model 3")
+    async with Mesh(served(agent={"asks": False})) as mesh:
+        call = await mesh.start(helper, REFUND)
+        await run_to(mesh, model, "s model 3")
+        await mesh.restart(served())
+        assert await call.result() == "A is late; A is refunded"
+    assert model.seen["refund A"] == 1
+
+
 async def test_parallel_calls_are_approved_one_by_one(served, model):
     both = script("s", use("refund", order="A") + use("refund", order="B"), "{results}")
     async with Mesh(served()) as mesh:
@@ -328,6 +352,20 @@ async def test_a_capability_is_a_tool(served, framework, model, options):
     assert "there is no such item" in results[3]
     assert "the arguments are not valid" in results[4]
     assert options or set(model.seen.values()) == {1}
+
+
+async def test_a_tools_secret_reaches_neither_the_model_nor_viewers(served, framework):
+    class Login(BaseModel):
+        user: str
+        token: SecretStr | None
+
+    log_in = Capability("log_in", str, Login)
+    service = served(agent={"more": [framework.adapter.tool(log_in)]})
+    service.agent(log_in)(lambda ctx, user: Login(user=user, token="hunter2-hunter2"))
+    async with Mesh(service) as mesh:
+        answer = await mesh.call(helper, script("s", use("log_in", input="me"), "{results}"))
+    assert json.loads(answer) == {"user": "me", "token": "[secret]"}
+    assert not any("hunter2" in event.model_dump_json() for event in mesh.events)
 
 
 async def test_a_full_worker_does_not_deadlock_on_its_own_agents(served, framework):

@@ -1,9 +1,12 @@
 import asyncio
 import operator
+import re
+from base64 import b64decode
 from collections import Counter
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.channels import DeltaChannel
@@ -26,7 +29,7 @@ from own_agents.builders import langchain_model
 from own_agents.model_server import script, use
 from own_agents.parts import KEYED, Said, chat, run_until, texts
 
-graph = Capability("graph", str, str)
+graph, length = Capability("graph", str, str), Capability("length", str, int)
 
 
 class Text(TypedDict):
@@ -359,7 +362,6 @@ async def test_reasoning_goes_to_viewers_apart_from_the_answer():
 
 
 async def test_mesh_tools_in_one_tool_node_are_called_together_and_once_each(model):
-    length = Capability("length", str, int)
     tools = [tool(length)]
     bound = langchain_model(model.url).bind_tools(tools)
 
@@ -368,12 +370,57 @@ async def test_mesh_tools_in_one_tool_node_are_called_together_and_once_each(mod
 
     builder = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode(tools))
     builder.add_edge(START, "think").add_conditional_edges("think", tools_condition)
-    service = served(builder.add_edge("tools", "think").compile())
-    service.agent(length)(lambda ctx, text: len(text))
+    service = with_length(builder.add_edge("tools", "think").compile())
     calls = [call for text in ("a", "bb", "bb") for call in use("length", input=text)]
     async with Mesh(service) as mesh:
         assert await mesh.call(graph, script("s", calls, "{results}")) == "1; 2; 2"
         assert sorted(mesh.requests(length)) == ["a", "bb", "bb"]
+
+
+def with_length(agent, **options):
+    service = served(agent, **options)
+    service.agent(length)(lambda ctx, text: len(text))
+    return service
+
+
+async def test_a_node_may_call_the_mesh_twice_but_must_ask_the_same_when_it_runs_again(ran):
+    measure = tool(length)
+
+    def steady(state):
+        return {"text": measure.invoke({"input": "a"}) + measure.invoke({"input": "bb"})}
+
+    def wavering(state):
+        ran["wavering"] += 1
+        return {"text": measure.invoke({"input": "a" * ran["wavering"]})}
+
+    async with Mesh(with_length(line(("node", steady))), always_crash=True) as mesh:
+        assert await mesh.call(graph, "go") == "12"
+    async with Mesh(with_length(line(("node", wavering)))) as mesh:
+        with pytest.raises(CallFailed, match="calls length with other arguments each time"):
+            await mesh.call(graph, "go")
+        assert mesh.requests(length) == ["a"]
+
+
+@pytest.mark.parametrize("always_crash", [False, True])
+async def test_the_recursion_limit_holds_across_mesh_calls(model, always_crash):
+    limit = {"config": {"recursion_limit": 6}}
+    agent = create_agent(langchain_model(model.url), [tool(length)])
+    async with Mesh(with_length(agent, arguments=limit), always_crash=always_crash) as mesh:
+        assert await mesh.call(graph, script("s", *[use("length", input="a")] * 2, "ok")) == "ok"
+        with pytest.raises(CallFailed, match="Recursion limit"):
+            await mesh.call(graph, script("s", use("length", input="b")))
+        assert mesh.requests(length).count("b") == 3
+
+
+async def test_a_key_in_the_config_is_not_stored(ran):
+    config = {"config": {"configurable": {"api_key": "never-stored-anywhere"}}}
+    saved = []
+    async with Mesh(served(line(ran.node("a")), arguments=config)) as mesh:
+        await mesh.call(graph, "go")
+    for record in mesh._log.read(mesh._log.topics.of("desk", "state")):
+        saved += map(b64decode, re.findall(rb'"base64":"(.*?)"', record.value or b""))
+    assert saved
+    assert not any(b"never-stored" in each for each in saved)
 
 
 async def test_a_node_that_adds_too_much_is_named():

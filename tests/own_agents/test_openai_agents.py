@@ -6,15 +6,18 @@ from collections import Counter
 import pytest
 from agents import (
     Agent,
+    FunctionTool,
     GuardrailFunctionOutput,
     MultiProvider,
     RunConfig,
     RunContextWrapper,
     SQLiteSession,
+    ToolGuardrailFunctionOutput,
     ToolOutputText,
     function_tool,
     handoff,
     input_guardrail,
+    tool_input_guardrail,
 )
 from agents.mcp import MCPServerStdio
 from pydantic import BaseModel
@@ -45,8 +48,8 @@ def by_name(model):
     return {"run_config": RunConfig(model_provider=provider)}
 
 
-async def answer_of(service, asked, *decisions):
-    async with Mesh(service, always_crash=True) as mesh:
+async def answer_of(service, asked, *decisions, always_crash=True):
+    async with Mesh(service, always_crash=always_crash) as mesh:
         call = await mesh.start(helper, asked)
         for decision in decisions:
             await mesh.answer(*await mesh.questions(), decision)
@@ -92,10 +95,45 @@ async def test_what_tools_and_handoffs_change_in_the_context_survives_a_crash(mo
 async def test_an_agent_that_is_a_tool_can_wait_for_approval(model, options):
     inner = openai_agent(model.url).clone(model=MODEL)
     outer = Agent("outer", model=MODEL, tools=[inner.as_tool("expert", "Helps", **options)])
-    task = script("inner", use("refund", order="A"), "{results}")
-    asked = script("s", use("expert", input=task), "{results}")
-    assert await answer_of(served(outer, arguments=by_name(model)), asked, True) == "A is refunded"
-    assert [count for point, count in model.seen.items() if "model" in point] == [1] * 4
+    outer.tools += inner.tools
+    task = script("inner", *(use("refund", order=each) for each in "AB"), "{results}")
+    asked = script("s", use("expert", input=task), use("refund", order="C"), "{results}")
+    # Its own tools are inside one step, which a crash would repeat. A wait must not.
+    service = served(outer, arguments=by_name(model))
+    answer = await answer_of(service, asked, False, True, True, always_crash=False)
+    assert answer.endswith("; B is refunded; C is refunded")
+    assert "A is refunded" not in answer
+    assert set(model.seen.values()) == {1}
+
+
+@pytest.mark.parametrize("first", ["look_up", "refund"])
+async def test_an_agent_that_is_a_tool_does_not_wait_if_a_tool_would_run_again(model, first):
+    inner = openai_agent(model.url).clone(model=MODEL)
+    outer = Agent("outer", model=MODEL, tools=[inner.as_tool("expert", "Helps")])
+    task = script("inner", use(first, order="A"), use("refund", order="B"), "")
+    asked, answers = script("s", use("expert", input=task)), [True] * (first == "refund")
+    service = served(outer, arguments=by_name(model))
+    with pytest.raises(CallFailed, match="would run again after the wait"):
+        await answer_of(service, asked, *answers, always_crash=False)
+    assert set(model.seen.values()) == {1}
+
+
+async def test_filters_and_guardrails_that_read_the_world_decide_once(model):
+    paid = []
+
+    @tool_input_guardrail
+    def once(data):
+        verdict = ToolGuardrailFunctionOutput
+        return verdict.reject_content("already paid") if paid else verdict.allow()
+
+    async def pay(ctx, arguments):
+        paid.append(arguments)  # and it returns nothing
+
+    options = {"is_enabled": lambda *_: not paid, "tool_input_guardrails": [once]}
+    tool = FunctionTool("pay", "Pays", {"type": "object", "properties": {}}, pay, **options)
+    asked = script("s", use("pay"), use("refund", order="A"), "{results}")
+    answer = await answer_of(served(openai_agent(model.url, more=[tool])), asked, True)
+    assert (answer, len(paid)) == ("A is refunded; None", 1)
 
 
 async def test_an_agent_that_is_a_tool_with_its_own_model_is_one_step(model):

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import random
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ from pydantic_ai import (
     UsageLimits,
     UserError,
 )
-from pydantic_ai.capabilities import HandleDeferredToolCalls, Toolset
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, Toolset
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 from pydantic_ai.external_events import wait_for_external_event
 from pydantic_ai.mcp import MCPToolset
@@ -138,6 +139,41 @@ async def test_what_tools_change_in_deps_survives_a_crash(model):
     async with Mesh(service, always_crash=True) as mesh:
         assert await mesh.call(helper, asked) == "1; 2; 3"
     assert not any(b"never-stored" in (record.value or b"") for record in mesh._log.in_order)
+
+
+async def test_deps_that_grow_cost_only_what_is_added(model):
+    agent, rng = Agent(pydantic_model(model.url), deps_type=Basket), random.Random(0)
+
+    @agent.tool
+    async def add(ctx: RunContext[Basket]) -> None:
+        ctx.deps.items.append(rng.randbytes(5000).hex())
+
+    async with Mesh(served(agent, arguments=lambda *_: {"deps": Basket(asyncio.Lock())})) as mesh:
+        await mesh.call(helper, script("s", *[use("add")] * 20, "done"))
+    assert (
+        sum(len(r.value or b"") for r in mesh._log.in_order if b'"changes"' in (r.value or b""))
+        < 230_000
+    )
+
+
+async def test_a_tools_error_that_a_hook_has_handled_stays_an_error(model):
+    tries, hooks = [], Hooks()
+
+    def charge() -> str:
+        tries.append(1)
+        raise PermissionError("declined")
+
+    @hooks.on.tool_execute_error
+    async def tell(ctx, *, error, **_):
+        return f"{type(error).__name__} {error}"
+
+    service = served(pydantic_agent(model.url, more=[charge]), arguments={"capabilities": [hooks]})
+    async with Mesh(service) as mesh:
+        call = await mesh.start(
+            helper, script("s", use("charge"), use("refund", order="A"), "{results}")
+        )
+        await mesh.answer(*await mesh.questions(), True)
+        assert (await call.result(), len(tries)) == ("A is refunded; PermissionError declined", 1)
 
 
 async def test_a_replay_does_not_ask_a_model_that_had_failed_before_its_fallback(model):

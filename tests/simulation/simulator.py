@@ -62,7 +62,9 @@ class Simulation:
             self.layout["max_batch_bytes"] = 2000
         self.groups = [Group(self, service) for service in services(rng.choice([1, 2, 1000]))]
         self.heavy_steps = rng.choice([0, 0, 0.1, 0.5])
-        self.repeats, self.steps = Repeats(), Steps(self)
+        self.repeats = Repeats()
+        # A chosen plan looks for one race, which the commits of steps would make rarer.
+        self.steps = Steps(self, is_on=plan_of is None)
         self.commitment = Commitment()
         self.carrier_news = rng.choice([0, 0.1, 0.5])
         self.silent = set()

@@ -14,14 +14,15 @@ _STEPS = 4
 class Steps:
     """Handlers of every third input take them, beside whatever else they do."""
 
-    def __init__(self, simulation):
+    def __init__(self, simulation, *, is_on):
+        self._is_on = is_on
         self._simulation = simulation
         self._running = {}  # by execution: its worker, its request, and its line of steps
         self._committed = {}  # by call and place: the execution that was told so
 
     def on_begun(self, worker, begin):
         request = begin.requests[0]
-        if begin.earlier is not None and not zlib.crc32(request.input.encode()) % 3:
+        if self._is_on and begin.earlier is not None and not zlib.crc32(request.input.encode()) % 3:
             line = [StepRow.parse(value) for value in begin.earlier.steps]
             writers = [None, *(step.execution for step in line)]
             require([step.after for step in line] == writers[:-1], "a mixed line of steps", line)

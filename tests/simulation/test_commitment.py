@@ -2,6 +2,7 @@
 
 import pytest
 
+from callmesh.core.agents.keeping import Keeping
 from callmesh.core.agents.local import LocalJobs
 from callmesh.core.calling.sending import Sending
 from callmesh.core.serving.request_log import RequestLog
@@ -57,6 +58,15 @@ def give_a_result_early(monkeypatch):
     )
 
 
+def confirm_a_step_early(monkeypatch):
+    def on_taken(self, execution, steps):
+        take(self, execution, steps)
+        self._on_answer(execution, steps[-1].place + 1)
+
+    take = Keeping.on_taken
+    monkeypatch.setattr(Keeping, "on_taken", on_taken)
+
+
 def chains(name):
     links = ["chain", f"{name}.a", "lookup", "lookup"], ["chain", f"{name}.b", "scan", "lookup"]
     return ["in_turn", *links]
@@ -79,6 +89,7 @@ def needs_approval(name):
         (act_early_across_kafka, None, "an effect rests on no commit"),
         (spend_early, looks_up_under_a_budget, "spending rests on no commit"),
         (ask_early, needs_approval, "a question rests on no commit"),
+        (confirm_a_step_early, None, "has two steps at"),
         (give_a_result_early, chains, "a result rests on no commit"),
     ],
 )

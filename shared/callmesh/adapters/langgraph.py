@@ -77,10 +77,10 @@ def tool(capability: Capability[Any, Any]) -> BaseTool:
     def call(**arguments: Any) -> str:
         turn = current_turn(mesh_tool.name)
         task = get_config()["metadata"]["langgraph_checkpoint_ns"]
-        asked = mesh_tool.call(turn.numbered(task, mesh_tool.name, arguments), arguments)
+        asked = mesh_tool.call(task, arguments, turn.count(task, mesh_tool.name, arguments))
         answer = turn.answer_to(asked) if isinstance(asked, Wait) else asked
         while not isinstance(answer, Answer):
-            interrupt({MESH_CALL: asked.model_dump()})
+            interrupt({MESH_CALL: asked.model_dump(), "task": task})
         return answer.text
 
     async def call_on_loop(**arguments: Any) -> str:
@@ -102,9 +102,12 @@ async def _run(
     graph = copy.copy(agent)
     saver = graph.checkpointer = StepSaver(turn, getattr(agent.checkpointer, "serde", None))
     arguments = dict(turn.arguments)
+    if unknown := arguments.keys() - {"config", "context"}:
+        raise TerminalError(f"a graph's arguments are config and context, not {min(unknown)}")
     thread: RunnableConfig = {"configurable": {"thread_id": turn.thread}}
     watched = thread | {"callbacks": [Gate(saver), Watcher(saver)]}
     config = merge_configs(arguments.pop("config", None), watched)
+    limit = config.get("recursion_limit") or (graph.config or {}).get("recursion_limit")
     given: Any
     if saver.has_begun:
         state = await graph.aget_state(thread, subgraphs=True)
@@ -113,12 +116,15 @@ async def _run(
         if turn.waits:
             raise Paused
         given = Command(resume=values) if values else None
+        config |= _limit_left(limit, saver.supersteps)
     elif is_prompted and not isinstance(turn.prompt, str):
         given = turn.prompt
     else:
         given = _as_input(turn.prompt, fields, TerminalError)
     output = await _stream(turn, graph, given, config, arguments)
     if (state := await graph.aget_state(thread, subgraphs=True)).tasks:
+        _limit_left(limit, saver.supersteps)
+        pauses.check_repeatable(turn, state)
         saver.flush()
         await pauses.resume_values(turn, graph, state, saver)
         if turn.waits:
@@ -129,6 +135,15 @@ async def _run(
     if turn.conversation:
         turn.conversation.save(saver.summary())
     return output
+
+
+def _limit_left(limit: int | None, checkpoints: int) -> RunnableConfig:
+    """LangGraph counts afresh when it resumes, so a crash or a mesh tool would lift its limit."""
+    if limit is None:
+        return {}
+    if checkpoints - 1 > limit:  # the number of the next superstep, as the input has a checkpoint
+        raise GraphRecursionError(f"Recursion limit of {limit} reached")
+    return {"recursion_limit": max(limit - checkpoints, 1)}
 
 
 async def _stream(

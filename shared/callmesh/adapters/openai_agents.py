@@ -73,13 +73,14 @@ def serve(
         model = models.durable(config.model) if isinstance(config.model, Model) else config.model
         arguments["run_config"] = replace(config, model_provider=models, model=model)
         context = arguments.pop("context", None)
-        state = ToolState(context if turn.has_own_arguments else None)
-        first = Copies(turn, models, state, wanted).of(agent)
+        state = ToolState(turn.ctx._steps, context if turn.has_own_arguments else None)
+        copies = Copies(turn, models, state, wanted)
+        first = copies.of(agent)
         first.tools = [*first.tools, *map(as_function_tool, mesh_tools.find(turn))]
         items = _input_of(turn, is_prompted="prompt" in options)
         result = await Runner.run(first, items, context=context, **arguments)
         while result.interruptions:
-            result = await Runner.run(first, _decided(turn, models, result), **arguments)
+            result = await Runner.run(first, _decided(turn, models, copies, result), **arguments)
         if turn.conversation:
             turn.conversation.save(to_json(result.to_input_list()))
         return result
@@ -102,19 +103,17 @@ def _input_of(turn: Turn, *, is_prompted: bool) -> Any:
     return given
 
 
-def _decided(turn: Turn, models: Models, result: RunResult) -> RunState[Any]:
+def _decided(turn: Turn, models: Models, copies: Copies, result: RunResult) -> RunState[Any]:
     """The run's state with every approval made or refused. Raises `Paused` while any is open."""
     state = result.to_state()
+    waiting = {item.call_id or "" for item in result.interruptions}
     for item in result.interruptions:
-        if (response := models.asked_in.get(item.call_id or "")) is None:
-            raise TerminalError(
-                f"{item.name} must wait, but its agent is a tool with a Model object of its own, "
-                "whose calls are not steps: name that agent's model, or hand off to it"
-            )
-        if item.call_id in models.to_mesh:
+        name, call_id = item.name or "", item.call_id or ""
+        copies.check_wait(name, call_id, waiting)
+        if call_id in models.to_mesh:
             continue
-        where = item.call_id, response
-        answer = turn.approval_of(where, item.name or "", arguments_in(item.arguments))
+        where, arguments = models.place_of(call_id), arguments_in(item.arguments)
+        answer = turn.refusal_at(where) or turn.approval_of(where, name, arguments)
         if answer and answer.value is True:
             state.approve(item)
         elif answer:

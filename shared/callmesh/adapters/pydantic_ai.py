@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any, Unpack
 
 from callmesh.capability import Capability
+from callmesh.errors import TerminalError
 from callmesh.extras import needs_extra
 from callmesh.service import Service
 
@@ -56,7 +57,14 @@ def serve(
         if turn.conversation and turn.conversation.document:
             history = ModelMessagesTypeAdapter.validate_json(turn.conversation.document)
             arguments["message_history"] = history
-        LEG.set(Leg(turn, ToolState(arguments.get("deps") if turn.has_own_arguments else None)))
+        LEG.set(
+            Leg(
+                turn,
+                ToolState(
+                    turn.ctx._steps, arguments.get("deps") if turn.has_own_arguments else None
+                ),
+            )
+        )
         is_content = "prompt" in options and isinstance(turn.prompt, list)
         prompt = turn.prompt if is_content else serving.as_text(turn.prompt)
         with _with_toolset_ids(served, more):
@@ -78,6 +86,11 @@ def tool(capability: Capability[Any, Any]) -> Tool[Any]:
 
 def _as_tool(mesh_tool: MeshTool) -> Tool[Any]:
     async def call(ctx: RunContext[Any], /, **arguments: Any) -> str:
+        if Durability.from_run_context(ctx) is None:
+            raise TerminalError(
+                f"tool {mesh_tool.name} calls the mesh, so its agent must be served, and not run "
+                "by itself or inside a tool"
+            )
         asked = mesh_tool.call((ctx.run_step, ctx.tool_call_id), arguments)
         if isinstance(asked, Wait):
             raise CallDeferred(metadata={MESH_CALL: asked.model_dump()})

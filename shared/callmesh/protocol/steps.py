@@ -28,9 +28,13 @@ class StepRow(Stored):
     turn: tuple[Count, Count, Count] = field(description="Revision, attempt and waits")
     usage: Usage | None = field(default=None, description="Of that attempt, up to here")
     given: Id | None = field(default=None, description="A digest of what it was asked to do")
+    arguments: Id | None = field(default=None, description="A digest of its function's")
     shape: Id | None = field(default=None, description="A digest of its value's type")
     said: list[tuple[str, str]] | None = field(
         default=None, description="What it told viewers: kinds of event, and their text"
+    )
+    pardons: Count | None = field(
+        default=None, description="How often a step, up to this one, has cleared its job of deaths"
     )
     conversation: ConversationPart | None = None
     value: Any = None

@@ -42,9 +42,7 @@ class Reporter:
         """An event that is held goes without `more`."""
         execution, now, shown = self._execution, self._clock(), text and hide(text, self._secrets)
         if self._publish:
-            details = {"execution": execution, "sequence": sequence, "text": shown}
-            if more:
-                details |= more | {"output": more["output"] and hide(more["output"], self._secrets)}
+            details = {"execution": execution, "sequence": sequence, "text": shown, **more}
             self._publish(draft_event(request, kind, self._service, now, **details))
         else:
             self._held.append(

@@ -5,6 +5,7 @@ import contextvars
 import inspect
 import logging
 import math
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from callmesh.step_log import StepLog
 log = logging.getLogger("callmesh.agent")
 
 _MAX_RETRY_AFTER = 7 * 86_400.0
+_STRAGGLER_SECONDS = 10.0
 
 
 @dataclass(slots=True)
@@ -89,13 +91,14 @@ class Handlers:
                 secrets |= request.carried_secrets()
             publish = None if request.is_early else self._on_event
             reporter = Reporter(self._service.name, begin.execution, secrets, self._clock, publish)
-            contexts.append(AgentContext(request, self._resources, reporter.report, now, open_log))
+            contexts.append(
+                AgentContext(request, self._resources, reporter.report, now, open_log, secrets)
+            )
             if publish is None:
                 early.append((row, reporter))
         # A fresh context, so that no handler sees variables of the step that started it.
         variables = contextvars.Context()
-        if secrets:
-            variables.run(CURRENT_SECRETS.set, secrets)
+        variables.run(CURRENT_SECRETS.set, secrets)
         if len(contexts) == 1:  # a batch belongs to no one call
             variables.run(CURRENT_JOB.set, (begin.requests[0], begin.rows[0]))
             if self._enter_span:
@@ -190,10 +193,7 @@ class Handlers:
             results = await self._results(agent, valid, values)
             for context, result in zip(valid, results, strict=True):
                 if steps := context._opened_steps:
-                    is_error = isinstance(result, Exception)
-                    await steps.wind_up(
-                        will_retry=is_error and not isinstance(result, TerminalError)
-                    )
+                    await steps.wind_up(_patience_after(result, agent))
                 outcome = _outcome(agent, context, result)
                 outcomes[context] = outcome.without(CURRENT_SECRETS.get())
         return list(map(outcomes.__getitem__, contexts))
@@ -240,6 +240,13 @@ class Handlers:
         return await result if inspect.isawaitable(result) else result
 
 
+def _patience_after(result: Any, agent: AgentDefinition) -> float:
+    """For steps that are still running. They may be waiting for the one that failed."""
+    if not isinstance(result, Exception) or isinstance(result, TerminalError):
+        return 0.0
+    return min(_STRAGGLER_SECONDS, (agent.attempt_timeout or math.inf) / 10)
+
+
 def _close_steps(context: AgentContext) -> None:
     if context._opened_steps:
         context._opened_steps.log.close()
@@ -255,6 +262,8 @@ def _log_error(agent: AgentDefinition, request: Request, error: BaseException) -
 
 
 def _in_thread(agent: AgentDefinition, context: object, value: object) -> Any:
+    if isinstance(context, AgentContext):
+        context._thread = threading.current_thread()
     try:
         return agent.handler(context, value)
     except StopIteration as error:  # a future refuses to carry this one, and would never end

@@ -19,6 +19,13 @@ from callmesh.steps import changed_code
 
 Graph = Pregel[Any, Any, Any, Any]
 MESH_CALL = "callmesh call"  # the key of an interrupt that a mesh tool has raised
+_DECISIONS = {
+    "type": "object",
+    "properties": {
+        "decisions": {"type": "array", "items": {"type": "object", "required": ["type"]}}
+    },
+    "required": ["decisions"],
+}
 _WORDED_IN = "question", "message", "prompt", "instruction", "description"
 
 
@@ -30,12 +37,16 @@ async def resume_values(
         await _pass_breakpoint(turn, each_graph, each_state, saver)
     values = {}
     for interrupt in (each for each in state.interrupts if each.id not in saver.resumed):
-        if isinstance(interrupt.value, dict) and MESH_CALL in interrupt.value:
-            turn.answer_to(Wait.model_validate(interrupt.value[MESH_CALL]))  # its tool will ask
-        elif _is_review(interrupt.value):
+        if _is_mesh_call(interrupt.value):
+            turn.await_answer(Wait.model_validate(interrupt.value[MESH_CALL]))  # for its tool
+        elif _is_review(interrupt.value) and _takes_yes_or_no(interrupt.value):
             values[interrupt.id] = _decisions(turn, interrupt)
+            if turn.refusal_at(interrupt.id):
+                saver.must_be_heard.add(interrupt.id)
         elif answer := _ask(turn, interrupt):
             values[interrupt.id] = answer.value
+            if answer.value is not True:
+                saver.must_be_heard.add(interrupt.id)
     return values
 
 
@@ -52,6 +63,20 @@ async def check_unchanged(graph: Graph, state: StateSnapshot, saver: StepSaver) 
         gone += [s.node for s in sends if isinstance(s, Send) and s.node not in each_graph.nodes]
         if gone:
             raise changed_code("graph", f"leads to {gone[0].rpartition(':')[2]}, which has gone")
+
+
+def check_repeatable(turn: Turn, state: StateSnapshot) -> None:
+    """A node runs again after each mesh call. One that then makes another would never end."""
+    for value in (each.value for each in state.interrupts if _is_mesh_call(each.value)):
+        if turn.has_unclaimed_at(value["task"]):
+            raise TerminalError(
+                f"a node calls {value[MESH_CALL]['text']} with other arguments each time that it "
+                "runs: work those out in an earlier node, or in a @task"
+            )
+
+
+def _is_mesh_call(value: Any) -> bool:
+    return isinstance(value, dict) and MESH_CALL in value
 
 
 def _with_subgraphs(graph: Graph, state: StateSnapshot) -> Iterator[tuple[Graph, StateSnapshot]]:
@@ -74,15 +99,15 @@ async def _pass_breakpoint(
         seen = [each.checkpoint["versions_seen"] if each else {} for each in (before, now)]
         done = [name for name, versions in seen[1].items() if versions != seen[0].get(name)]
         stops += [f"after {name}" for name in _among(done, graph.interrupt_after_nodes)]
-    if not stops:
-        return
-    where, text = state.config["configurable"]["checkpoint_id"], " and ".join(dict.fromkeys(stops))
-    context = {"next": due, "state": _latest(state.values)}
-    answer = turn.ask(
-        where, f"The agent has stopped {text}. May it go on?", context, kind="approval"
+    where, text = (
+        state.config["configurable"].get("checkpoint_id"),
+        " and ".join(dict.fromkeys(stops)),
     )
-    if answer and answer.value is not True:
-        raise TerminalError(f"the agent was stopped {text}. {answer.refusal}")
+    if stops:
+        context = {"next": due, "state": _latest(state.values)}
+        turn.ask(where, f"The agent has stopped {text}. May it go on?", context, kind="approval")
+    if answer := turn.refusal_at(where):
+        raise TerminalError(f"the agent was stopped at a breakpoint. {answer.refusal}")
 
 
 def _among(names: list[str], breakpoints: Any) -> list[str]:
@@ -98,7 +123,8 @@ def _latest(values: Any) -> Any:
 
 
 def _ask(turn: Turn, interrupt: Interrupt) -> Any:
-    value, schema = interrupt.value, interrupt.response_schema
+    value = interrupt.value
+    schema = interrupt.response_schema or (_DECISIONS if _is_review(value) else None)
     worded = (value.get(key) for key in _WORDED_IN) if isinstance(value, dict) else ()
     text = next((each for each in worded if isinstance(each, str)), None) or as_text(value)
     context = None if isinstance(value, str) else value
@@ -106,9 +132,11 @@ def _ask(turn: Turn, interrupt: Interrupt) -> Any:
 
 
 def _is_review(value: Any) -> bool:
-    """Whether it is from LangChain's `HumanInTheLoopMiddleware`, and takes a yes or a no."""
-    if not (isinstance(value, dict) and {"action_requests", "review_configs"} <= value.keys()):
-        return False
+    """Whether it is from LangChain's `HumanInTheLoopMiddleware`."""
+    return isinstance(value, dict) and {"action_requests", "review_configs"} <= value.keys()
+
+
+def _takes_yes_or_no(value: Any) -> bool:
     return all(
         {"approve", "reject"} <= {*each["allowed_decisions"]} for each in value["review_configs"]
     )
@@ -117,7 +145,7 @@ def _is_review(value: Any) -> bool:
 def _decisions(turn: Turn, interrupt: Interrupt) -> dict[str, Any]:
     decisions = []
     for number, action in enumerate(interrupt.value["action_requests"]):
-        if answer := turn.approval_of((interrupt.id, number), action["name"], action["args"]):
+        if answer := turn.approval_of(interrupt.id, action["name"], action["args"], number=number):
             refusal = {"type": "reject", "message": answer.refusal}
             decisions.append({"type": "approve"} if answer.value is True else refusal)
     return {"decisions": decisions}

@@ -21,7 +21,6 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
     get_checkpoint_id,
-    get_serializable_checkpoint_metadata,
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -130,7 +129,7 @@ class Saver(BaseCheckpointSaver[int]):
         payload = {
             "values": {name: dump(values[name]) for name in new_versions if name in values},
             "checkpoint": dump({**checkpoint, "channel_values": {}}),
-            "metadata": dump(get_serializable_checkpoint_metadata(config, metadata)),
+            "metadata": dump(metadata),  # without the config's values, which may be keys
         }
         self._write(header, payload)
         return _config_of(space, checkpoint["id"])

@@ -27,6 +27,7 @@ _ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
 _RESUME_SLOT = WRITES_IDX_MAP["__resume__"]
 _WRITES_SECONDS = 1.0
 _SHARED_STEP_BYTES = 100_000  # bigger records are a step each, so that the limit is on one alone
+_UNHEARD = "a person has answered a question that its node no longer asks, so the agent is stopped"
 _RECORD = "graph"  # the name of each of these steps
 
 
@@ -52,6 +53,8 @@ class StepSaver(Saver):
         self._interrupts: dict[str, list[str]] = {}  # each task's latest
         # LangGraph would give the answer to one of these to its task's next interrupt as well.
         self.resumed: set[str] = set()
+        self.must_be_heard: set[str] = set()  # interrupts whose answers may be refusals
+        self.supersteps = 0  # of the outermost graph, since a person last answered
         rows = [row for row in self._steps.log.rows if row.name == _RECORD]
         records = [record for row in rows for record in row.value["records"]]
         for row in rows:
@@ -120,7 +123,9 @@ class StepSaver(Saver):
         return super().get_tuple(config)
 
     def _take(self, record: Record) -> None:
-        self._note_interrupts(record)
+        if (self._note_interrupts(record) & self.must_be_heard) - self.resumed:
+            self.turn.stop(error := TerminalError(_UNHEARD))
+            raise error
         self._held.append(record)
         is_writes = record["kind"] == "writes"
         if is_writes and not (record["interrupts"] or record["path"].endswith(START)):
@@ -133,13 +138,18 @@ class StepSaver(Saver):
             self.turn.stop(error)
             raise
 
-    def _note_interrupts(self, record: Record) -> None:
-        if record["kind"] == "writes":
-            before = self._interrupts.pop(record["task"], [])
-            if _RESUME_SLOT in record["slots"]:
-                self.resumed |= {*before} - {*record["interrupts"]}
-            if record["interrupts"]:
-                self._interrupts[record["task"]] = record["interrupts"]
+    def _note_interrupts(self, record: Record) -> set[str]:
+        """Returns those that the record's task has left behind."""
+        if record["kind"] != "writes":
+            self.supersteps += not record["space"][1]
+            return set()
+        left = {*self._interrupts.pop(record["task"], ())} - {*record["interrupts"]}
+        if _RESUME_SLOT in record["slots"]:
+            self.resumed |= left
+            self.supersteps = 0
+        if record["interrupts"]:
+            self._interrupts[record["task"]] = record["interrupts"]
+        return set() if record["interrupts"] else left
 
 
 def task_in(metadata: dict[str, Any] | None) -> tuple[str, str]:

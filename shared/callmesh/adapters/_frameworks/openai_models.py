@@ -35,9 +35,15 @@ class Models(ModelProvider):
         # For each call that a response has asked for: that response, as some servers reuse ids.
         self.asked_in: dict[str, str] = {}
         self._asked_here: set[str] = set()  # and not by an agent that is used as a tool
-        self.to_mesh: set[str] = set()  # the calls that wait for the mesh, and not for a person
+        self.to_mesh: set[str] = set()  # calls of mesh tools, which need no person
+        # Of the agents that are used as tools: the step that each of their calls is inside.
+        self.inside: dict[str, str] = {}
+        self.responses = 0
         self._turn = turn
         self._provider = provider
+
+    def place_of(self, call_id: str) -> str:
+        return f"{self.asked_in.get(call_id)} {call_id}"
 
     def get_model(self, model_name: str | None) -> Model:
         return self.durable(self._provider.get_model(model_name))
@@ -65,16 +71,20 @@ class Models(ModelProvider):
             live.append(response)
             return _stored(response) | {"step": turn.ctx.step_id}
 
+        outer = turn.ctx._steps.current
         # Not the instructions or the settings, which a deploy may improve while a person thinks.
-        is_outermost = turn.ctx._steps.current is None
         items = request["input"] if isinstance(request["input"], list) else []
         answered = {_field(item, "call_id") for item in items if _field(item, "output") is not None}
-        given = id_of(sorted(answered & self._asked_here)) if is_outermost else None
+        given = id_of(sorted(answered & self._asked_here)) if outer is None else None
         stored = await turn.step("model", "", ask, given=given, shown=lambda each: each["output"])
         asked = {item.get("call_id") or item.get("id") or "" for item in stored["output"]}
         self.asked_in |= dict.fromkeys(asked, stored["step"])
-        if is_outermost:
+        if outer is None:
             self._asked_here |= asked
+            self.responses += 1
+        else:
+            calls = (item["call_id"] for item in stored["output"] if "call_id" in item)
+            self.inside |= dict.fromkeys(calls, outer.name)
         turn.meter.note_known(stored["usage"]["total_tokens"])
         return live[0] if live else _restored(stored)
 

@@ -46,6 +46,7 @@ class Copies:
         own_model = isinstance(agent.model, Model) and {"model": self._models.durable(agent.model)}
         copied = self._copies[id(agent)] = agent.clone(**(own_model or {}))
         self._originals.append(agent)
+        copied.tools = [self._filtered(each, each.name) for each in agent.tools]
         copied.output_type = agent.output_type or self._output_type
         copied.input_guardrails = [self._guardrail(each) for each in agent.input_guardrails]
         copied.output_guardrails = [self._guardrail(each) for each in agent.output_guardrails]
@@ -61,20 +62,52 @@ class Copies:
         vars(copied).update(get_all_tools=get_all_tools)
         return copied
 
+    def check_wait(self, name: str, call_id: str, waiting: set[str]) -> None:
+        """Raises if the next leg could not come back to this call without acting again."""
+        models = self._models
+        if call_id not in models.asked_in:
+            raise TerminalError(
+                f"{name} must wait, but its agent is a tool with a Model object of its own, "
+                "whose calls are not steps: name that agent's model, or hand off to it"
+            )
+        # The SDK hides the tools of an agent that is itself a tool, so they are not steps.
+        outer = models.inside.get(call_id)
+        beside = {each for each, step in models.inside.items() if step == outer}
+        for each in beside - waiting - models.to_mesh:
+            if not self._turn.refusal_at(models.place_of(each)):
+                raise TerminalError(
+                    f"{name} must wait, but its agent is a tool, and has already used a tool that "
+                    "would run again after the wait: hand off to that agent, or serve it by itself"
+                )
+
+    def _filtered(self, tool: Any, name: str) -> Any:
+        """A filter may read what a later tool changes, so each of its answers is a step."""
+        if not callable(is_enabled := getattr(tool, "is_enabled", None)):
+            return tool
+
+        async def ask(*given: Any) -> Any:
+            async def run() -> bool:
+                return bool(await _result_of(is_enabled(*given)))
+
+            return await self._turn.step(f"offer {name}", str(self._models.responses), run)
+
+        copied = copy.copy(tool)
+        copied.is_enabled = ask
+        return copied
+
     def _handoff(self, handoff: Handoff[Any, Any]) -> Handoff[Any, Any]:
         async def invoke(ctx: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
             # Only this call can say which agent is next, so it is made on every replay.
             agent = await handoff.on_invoke_handoff(ctx, arguments)
-            changes = self._context.take_changes()
 
-            async def note() -> Any:
-                return changes
+            async def note() -> int:
+                return self._context.save()
 
-            kept = await self._turn.step(handoff.tool_name, "", note, shown=lambda _: agent.name)
-            self._context.restore(handoff.tool_name, kept, in_place_of=changes)
+            version = await self._turn.step(handoff.tool_name, "", note, shown=lambda _: agent.name)
+            self._context.restore(handoff.tool_name, version)
             return self.of(agent)
 
-        copied = copy.copy(handoff)
+        copied: Handoff[Any, Any] = self._filtered(copy.copy(handoff), handoff.tool_name)
         copied.on_invoke_handoff = invoke
         return copied
 
@@ -90,6 +123,35 @@ class Copies:
 
         return replace(guardrail, guardrail_function=check, name=name)
 
+    def _tool_guardrail(self, guardrail: Any) -> Any:
+        name = guardrail.get_name()
+
+        async def check(data: Any) -> agents.ToolGuardrailFunctionOutput:
+            async def run() -> Any:
+                verdict = await _result_of(guardrail.guardrail_function(data))
+                return plain([verdict.output_info, verdict.behavior])
+
+            where = self._models.place_of(data.context.tool_call_id)
+            return agents.ToolGuardrailFunctionOutput(*await self._turn.step(name, where, run))
+
+        return replace(guardrail, guardrail_function=check, name=name)
+
+    def _approval(self, tool: Any) -> Any:
+        """What a call needed when it was first made still holds, whatever has changed since."""
+        needs = tool.needs_approval
+
+        async def is_needed(ctx: RunContextWrapper[Any], arguments: Any, call_id: str) -> bool:
+            where = self._models.place_of(call_id)
+            if self._turn.refusal_at(where):
+                return True
+            if self._turn.awaits_replay(tool.name, where):
+                return False
+            return bool(
+                await _result_of(needs(ctx, arguments, call_id)) if callable(needs) else needs
+            )
+
+        return is_needed if needs or self._turn.has_answers else needs
+
     def _tool(self, tool: agents.Tool) -> agents.Tool:
         if isinstance(tool, agents.ComputerTool | agents.ApplyPatchTool):
             raise TerminalError(
@@ -99,16 +161,23 @@ class Copies:
         copied = copy.copy(tool)
         match copied:
             case FunctionTool(on_invoke_tool=_MeshCall()):
-                pass
+                return tool
             case FunctionTool() if isinstance(tool, FunctionTool):
                 # Its timeout is inside the step, so that a replay has the same outcome.
                 copied.on_invoke_tool, copied.timeout_seconds = self._function(tool), None
+                before, after = tool.tool_input_guardrails, tool.tool_output_guardrails
+                copied.tool_input_guardrails = before and [*map(self._tool_guardrail, before)]
+                copied.tool_output_guardrails = after and [*map(self._tool_guardrail, after)]
             case agents.CustomTool(on_invoke_tool=invoke):
                 copied.on_invoke_tool = lambda ctx, text: self._call(
                     tool.name, ctx.tool_call_id, text, lambda: invoke(ctx, text), Any
                 )
             case agents.ShellTool() | agents.LocalShellTool() if copied.executor:
                 copied.executor = self._shell(tool.name, copied.executor)
+            case _:
+                return tool  # it runs on the provider's side, as a part of the model's call
+        if not isinstance(copied, agents.LocalShellTool):
+            copied.needs_approval = self._approval(tool)
         return copied
 
     def _function(self, tool: FunctionTool) -> Callable[[ToolContext[Any], str], Awaitable[Any]]:
@@ -116,11 +185,12 @@ class Copies:
 
         async def invoke(ctx: ToolContext[Any], arguments: str) -> Any:
             async def run() -> Any:
+                requests = ctx.usage.requests
                 result = await invoke_function_tool(
                     function_tool=tool, context=ctx, arguments=arguments
                 )
                 self._turn.meter.catch_up(ctx.usage.total_tokens)
-                if result is None and function is None:
+                if result is None and function is None and ctx.usage.requests > requests:
                     raise _Unfinished
                 return result
 
@@ -146,10 +216,11 @@ class Copies:
             self._turn.show_call(name, arguments_in(arguments))
             live.append(result := await _result_of(run()))
             self._turn.raise_if_stopped()  # the SDK may have turned that into words for the model
-            return _stored(result) | {"changes": self._context.take_changes()}
+            return _stored(result) | {"context": self._context.save()}
 
-        stored = await self._turn.step(name, call_id, call, shown=lambda each: each["text"])
-        self._context.restore(name, stored["changes"])
+        where = self._models.place_of(call_id)
+        stored = await self._turn.step(name, where, call, shown=lambda each: each["text"])
+        self._context.restore(name, stored["context"])
         return live[0] if live else _restored(stored, returns)
 
 
@@ -171,8 +242,8 @@ class _MeshCall:
         self._tool = tool
 
     async def is_unanswered(self, _: object, arguments: dict[str, Any], call_id: str) -> bool:
-        if is_unanswered := self._answer(call_id, arguments) is None:
-            MODELS.get().to_mesh.add(call_id)
+        is_unanswered = self._answer(call_id, arguments) is None
+        MODELS.get().to_mesh.add(call_id)
         return is_unanswered
 
     async def __call__(self, ctx: ToolContext[Any], arguments: str) -> str:
@@ -182,7 +253,7 @@ class _MeshCall:
 
     def _answer(self, call_id: str, arguments: Any) -> Answer | None:
         turn = current_turn(self._tool.name)
-        return self._tool.answer(turn, (call_id, MODELS.get().asked_in.get(call_id)), arguments)
+        return self._tool.answer(turn, MODELS.get().place_of(call_id), arguments)
 
 
 def arguments_in(text: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import JsonValue
 from pydantic_ai import (
+    ApprovalRequired,
     DeferredToolRequests,
     DeferredToolResults,
     RunContext,
@@ -83,6 +84,13 @@ class Durability(durable.BaseDurabilityCapability[Any]):
     def external_event_waiter(self) -> durable.ExternalEventWaiter:
         return _Waiter()
 
+    async def before_tool_execute(
+        self, ctx: RunContext[Any], *, call: parts.ToolCallPart, tool_def: Any, args: Any
+    ) -> Any:
+        if (leg := LEG.get()) and leg.turn.refusal_at(_place_in(ctx.run_step, call.tool_call_id)):
+            raise ApprovalRequired
+        return args
+
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
@@ -91,15 +99,9 @@ class Durability(durable.BaseDurabilityCapability[Any]):
             return None
         turn, results = leg.turn, DeferredToolResults()
         for call in requests.approvals:
-            where, about = (
-                (ctx.run_step, call.tool_call_id),
-                requests.metadata.get(call.tool_call_id),
-            )
-            if answer := turn.approval_of(
-                where, call.tool_name, call.args_as_dict(), metadata=about
-            ):
-                is_approved = answer.value is True
-                results.approvals[call.tool_call_id] = is_approved or ToolDenied(answer.refusal)
+            about = requests.metadata.get(call.tool_call_id)
+            if (decision := _decision_on(turn, ctx.run_step, call, about)) is not None:
+                results.approvals[call.tool_call_id] = decision
         for call in requests.calls:
             about = requests.metadata.get(call.tool_call_id) or {}
             if answer := _result_of(turn, ctx.run_step, call, about):
@@ -120,6 +122,18 @@ def _can_stream(model: Model | str | None) -> bool:
         case Model():
             return type(model).request_stream is not Model.request_stream
     return True
+
+
+def _decision_on(
+    turn: Turn, run_step: int, call: parts.ToolCallPart, about: Any
+) -> bool | ToolDenied | None:
+    where = _place_in(run_step, call.tool_call_id)
+    if refusal := turn.refusal_at(where):
+        return ToolDenied(refusal.refusal)
+    if turn.awaits_replay(call.tool_name, where):  # it has run, and needed no approval then
+        return True
+    answer = turn.approval_of(where, call.tool_name, call.args_as_dict(), metadata=about)
+    return None if answer is None else answer.value is True or ToolDenied(answer.refusal)
 
 
 def _result_of(
@@ -201,6 +215,7 @@ class _Operation(durable.BoundDurableOperation[Any, Any, Any]):
         turn, meter = leg.turn, leg.turn.meter
 
         async def request() -> Any:
+            turn.keep_failures()
             meter.check()
             result = await self._run(params)
             response: parts.ModelResponse = getattr(result, "response", result)
@@ -228,12 +243,16 @@ class _Operation(durable.BoundDurableOperation[Any, Any, Any]):
             leg.turn.show_call(params.name, params.tool_args)
             result = await self._stored(params)
             leg.turn.meter.catch_up(params.ctx.usage.total_tokens)
-            return {"result": result, "changes": leg.deps.take_changes()}
+            return {"result": result, "deps": leg.deps.save()}
 
         stored = await leg.turn.step(
-            params.name, _place_of(params), call, shown=lambda stored: stored["result"]
+            params.name,
+            _place_in(params.ctx.run_step, params.ctx.tool_call_id),
+            call,
+            shown=lambda stored: stored["result"],
+            is_tool=True,
         )
-        leg.deps.restore(params.name, stored["changes"])
+        leg.deps.restore(params.name, stored["deps"])
         return stored["result"]
 
 
@@ -241,6 +260,10 @@ def _leg() -> Leg:
     if (leg := LEG.get()) is None:
         raise RuntimeError("this agent's run has outlived its call")
     return leg
+
+
+def _place_in(run_step: int, tool_call_id: str | None) -> str:
+    return f"{run_step} {tool_call_id}"
 
 
 def _place_of(params: Any) -> str:

@@ -108,6 +108,7 @@ def declare(
         try:
             result = await _run(framework, turn)
         except Paused:
+            turn.keep_failures()
             return end_type(waits=list(turn.waits.values()))
         output = options.get("answer", framework.output_in)(result)
         return end_type(outputs=[_as_output(capability, output)])

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from callmesh.errors import CallFailed
 from callmesh.patterns._steps import find_offers, missing_from
 from callmesh.protocol.json_schema import check_against
+from callmesh.protocol.secrets import masked
 from callmesh.protocol.values import clip
 from callmesh.workflow_context import WorkflowContext
 
@@ -30,6 +31,7 @@ class Wait(BaseModel):
     queue: str = "default"
     answer_schema: dict[str, Any] | None = None
     timeout: float | None = None
+    secret_fields: list[str] = []  # of the call's output, which the model must not see
 
 
 class Answer(BaseModel):
@@ -68,7 +70,7 @@ async def _settle(ctx: WorkflowContext, wait: Wait, room: int) -> Answer:
 
 
 async def _call(ctx: WorkflowContext, wait: Wait, room: int) -> Answer:
-    answer = Answer(value=await ctx.call(wait.text, wait.data))
+    answer = Answer(value=masked(await ctx.call(wait.text, wait.data), wait.secret_fields))
     if (size := len(answer.text.encode())) > room:
         return Answer(value=f"{clip(answer.text, room)} (cut short: it had {size:,} bytes)")
     return answer
@@ -90,7 +92,7 @@ async def _look_up(ctx: WorkflowContext, names: Any) -> Answer:
     offers = await find_offers(ctx, names)
     if missing := missing_from(offers, names):
         return Answer(error=f"nobody serves {', '.join(missing)}, which the agent has as a tool")
-    return Answer(value=[vars(offer) | {"output_schema": {}} for offer in offers.values()])
+    return Answer(value=[vars(offer) for offer in offers.values()])
 
 
 def _fitting(schema: dict[str, Any] | None) -> Any:

@@ -31,6 +31,8 @@ class JobOwner(Protocol):
     def steps_key(self, job: "Job") -> str:
         """What the keys of its steps begin with."""
 
+    def has_steps(self, job: "Job") -> bool: ...
+
     def earlier(self, job: "Job") -> Earlier: ...
 
 

@@ -224,6 +224,9 @@ class Jobs:
     def steps_key(self, job: Job) -> str:
         return steps_of_job(job.key)
 
+    def has_steps(self, job: Job) -> bool:
+        return self._steps.has_any(job)
+
     def earlier(self, job: Job) -> Earlier:
         return Earlier(steps=self._steps.read(job))
 

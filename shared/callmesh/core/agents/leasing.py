@@ -190,8 +190,9 @@ class Leasing:
 
     def keep_steps(self, job: Job, steps: list[StepRow]) -> int | None:
         """As `StepRows.append`. A job that gets further is no longer blamed for earlier deaths."""
+        before = job.row.starts and self._steps.count(job)
         count = self._steps.append(job, steps)
-        if count and job.row.starts:
+        if job.row.starts and (count or 0) > before and self._steps.pardon(job):
             self._scheduler.suspects.end_trial(job, save=False)
             blame.clear(job.row)
             job.owner.save(job)

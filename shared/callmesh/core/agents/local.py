@@ -152,6 +152,9 @@ class LocalJobs:
             return steps_of_run(*run_of(call))
         return _steps_of_call(call, job.row.request.capability)
 
+    def has_steps(self, job: Job) -> bool:
+        return self._steps.has_any(job)
+
     def earlier(self, job: Job) -> Earlier:
         earlier = Earlier(steps=self._steps.read(job), is_of_run=self._is_part_of_run(job))
         earlier.key = self.key_of(run_of(self._call_of(job))) if earlier.is_of_run else None

@@ -267,7 +267,9 @@ class Scheduler:
                 blame.count(job.row, self._world.life)
                 self.guard()
             job.owner.save(job)
-        if self._uncommitted_blame or weighty:
+        # An earlier attempt's last step may not be committed yet, and must be before a replay.
+        will_replay = jobs[0].may_have_steps and jobs[0].owner.has_steps(jobs[0])
+        if self._uncommitted_blame or weighty or will_replay:
             self._world.after_commit(partial(self._begin, running))
         else:
             self._begin(running)

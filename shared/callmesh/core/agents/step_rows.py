@@ -16,6 +16,8 @@ from callmesh.protocol.steps import StepRow
 
 # After these, the handler has not said what it spent.
 _UNREPORTED = "attempt_timeout", "crashed", "lost"
+# Or a job that takes one step, and then kills its worker, could do so thousands of times.
+_MAX_PARDONS = 8
 
 
 class StepRows:
@@ -45,13 +47,25 @@ class StepRows:
             elif count and self._state.world.is_batch_full:
                 break
             else:
+                step.pardons = tail.last.pardons if tail.last else None
                 self._state.table.add(f"{prefix}/{step.place}", step, step.size)
                 tail.count, tail.last = tail.count + 1, step
             count = step.place + 1
         return count
 
+    def pardon(self, job: Job) -> bool:
+        """For a job that has just added a step. False once that has excused it too often."""
+        last = self._tail_of(job).last
+        if last is None or (last.pardons or 0) >= _MAX_PARDONS:
+            return False
+        last.pardons = (last.pardons or 0) + 1
+        return True
+
     def has_any(self, job: Job) -> bool:
-        return job.may_have_steps and self._tail_of(job).count > 0
+        return job.may_have_steps and self.count(job) > 0
+
+    def count(self, job: Job) -> int:
+        return self._tail_of(job).count
 
     def with_usage(self, job: Job, outcome: Outcome) -> Outcome:
         """Adds what the attempt's steps are known to have spent, if its handler could not say."""

@@ -99,7 +99,8 @@ class Sending:
             if where == "here":
                 self._local.drop_steps(call, capability)
             else:
-                self.tell_callee(capability, request.call_id, request.early_digest)
+                for early_digest in [request.early_digest, *filter(None, [call.former_digest])]:
+                    self.tell_callee(capability, request.call_id, early_digest)
 
     def tell_callee(self, capability: str, call_id: str, early_digest: str | None) -> None:
         """That no later try will come for the steps that it keeps."""

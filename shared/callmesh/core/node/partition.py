@@ -167,8 +167,7 @@ class Partition:
             case Reply() | Progress() | Idle() | Release():
                 self._on_word_of_call(message, record)
             case CallClosed():
-                self._state.delete(row_key("forward", message.call_id))
-                self.jobs.on_call_closed(message)
+                self._on_call_closed(message, record)
             case Locate():
                 self._locator.on_locate(message)
             case Lease() | Handback() | StepsTaken() | Tick():
@@ -213,6 +212,14 @@ class Partition:
                     refusal = "its run no longer waits for this call"
         if tag := tag_of(record):
             self._world.acknowledge(tag, refusal)
+
+    def _on_call_closed(self, message: CallClosed, record: Record) -> None:
+        self._state.delete(row_key("forward", message.call_id))
+        home = partition_of(message.call_id, self._world.layout.partitions)
+        if home == self._number:
+            self.jobs.on_call_closed(message)
+        elif message.capability in self._world.service._agents:  # a resize may have moved its steps
+            self._world.effects.records.append(sent_on(record, home))
 
     def _forward(self, name: str, record: Record) -> bool:
         """Passes on a message for a call or a question that a resize has moved."""
