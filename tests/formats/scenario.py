@@ -274,5 +274,7 @@ async def _sample():
 
 
 if __name__ == "__main__":
+    checkout = f"{Path(__file__).resolve().parents[2]}/"  # which tracebacks would give away
     with Path(sys.argv[1]).open("x") as file:
-        file.writelines(json.dumps(record) + "\n" for record in asyncio.run(_sample()))
+        for record in asyncio.run(_sample()):
+            print(json.dumps(record).replace(checkout, ""), file=file)
