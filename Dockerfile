@@ -2,7 +2,7 @@
 FROM python:3.14-slim AS build
 
 # "otel" alone gives a base for your own agents, without the ML stack or the model.
-ARG EXTRAS=triage,otel
+ARG EXTRAS=triage,otel,schema-registry
 ENV PATH=/opt/callmesh/venv/bin:$PATH \
     HF_HOME=/opt/callmesh/models \
     CALLMESH_CACHE_DIR=/opt/callmesh/cache

@@ -1,44 +1,19 @@
 """What a service's decorators record."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 from callmesh.capability import Capability
 from callmesh.protocol.budget import Reserve
 from callmesh.protocol.limits import MAX_ID_LENGTH, MAX_KEY_LENGTH
-from callmesh.protocol.names import check_name
 from callmesh.protocol.values import BadValue, OverLimit, explain
+from callmesh.topic import Topic as Topic
 
 T = TypeVar("T")
 
 DEFAULT_MEMORY_TTL = 30 * 86_400.0
-
-
-@dataclass(frozen=True)
-class Topic:
-    """A topic of plain JSON that a workflow reads or writes.
-
-    `{namespace}` in the name stands for the worker's namespace. `start` says where a service
-    that has never read the topic begins. `repeats` says what a record does when an equal one came
-    within the duplicate window: it starts nothing, or it gets a run of its own.
-    """
-
-    name: str
-    _: KW_ONLY
-    start: Literal["earliest", "latest"] = "earliest"
-    repeats: Literal["skip", "run"] = "skip"
-
-    def __post_init__(self) -> None:
-        self._resolve("namespace")
-        if self.start not in ("earliest", "latest"):
-            raise ValueError(f"start must be 'earliest' or 'latest', not {self.start!r}")
-        if self.repeats not in ("skip", "run"):
-            raise ValueError(f"repeats must be 'skip' or 'run', not {self.repeats!r}")
-
-    def _resolve(self, namespace: str) -> str:
-        return check_name("topic", self.name.replace("{namespace}", namespace))
 
 
 @dataclass(frozen=True, eq=False)

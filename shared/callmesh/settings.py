@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from callmesh.errors import SetupError
 from callmesh.protocol.names import Topics, check_name
@@ -22,9 +23,12 @@ MAX_PARTITIONS = 1000
 OAuthCallback = Callable[[str | None], object]
 
 _PROPERTY_PREFIX = "CALLMESH_KAFKA_"
+_REGISTRY_PREFIX = "CALLMESH_SCHEMA_REGISTRY_"
+_REGISTRY_PROPERTY_PREFIX = "schema.registry."
 _OAUTH = "oauth_cb"
 _WITH_UNDERSCORES = ("log_level", _OAUTH)
 _SECRET_NAME = re.compile(r"(?:password|secret|token|(?:api|secret|access)_?key|key[._]pem)$", re.I)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@,]*:([^,]*)@")
 # The promises rest on these.
 _OUR_PROPERTIES = frozenset(
     {
@@ -48,6 +52,8 @@ class Settings:
     duplicate_window: float = DEFAULT_WINDOW
     reply_topics: tuple[str, ...] = ()
     state_dir: str | None = None
+    # The properties of confluent-kafka's Schema Registry client, such as `url`.
+    schema_registry: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Launchers bring their own broker, and namespace, unless the user chose one.
     brokers_given: bool = False
     namespace_given: bool = False
@@ -86,6 +92,7 @@ class Settings:
                 merged[_property_named_by(name)] = text
         merged |= {name: str(value) for name, value in (properties or {}).items()}
         chosen = _from_environment() | {k: v for k, v in given.items() if v is not None}
+        chosen.setdefault("schema_registry", _take_registry_properties(merged))
         if named := merged.pop(_OAUTH, None):
             source = (properties or {}).get(_OAUTH, named)
             chosen["oauth"] = source if callable(source) or source is None else named
@@ -98,6 +105,7 @@ class Settings:
         """Each spelling of the Kafka properties and variables that are named like credentials."""
         named = (*self.properties.items(), *os.environ.items())
         values = {value.strip() for name, value in named if _SECRET_NAME.search(name)}
+        values |= _registry_secrets(self.schema_registry)
         hidden = (v for v in values if len(v) >= MIN_HIDDEN_LENGTH)
         return frozenset(spelling for value in hidden for spelling in spellings(value))
 
@@ -116,6 +124,8 @@ class Settings:
             _PROPERTY_PREFIX + name.upper().replace(".", "_"): value
             for name, value in named.items()
         }
+        for name, value in self.schema_registry.items():
+            properties[_REGISTRY_PREFIX + name.upper().replace(".", "_")] = value
         return properties | {
             "CALLMESH_BROKERS": self.brokers,
             "CALLMESH_NAMESPACE": self.namespace,
@@ -130,6 +140,26 @@ class Settings:
 def _property_named_by(variable: str) -> str:
     name = variable.removeprefix(_PROPERTY_PREFIX).lower()
     return name if name in _WITH_UNDERSCORES else name.replace("_", ".")
+
+
+def _take_registry_properties(kafka: dict[str, str]) -> dict[str, str]:
+    """Moves `schema.registry.*` out of the Kafka properties. A variable beats one of those."""
+    ours = [name for name in kafka if name.startswith(_REGISTRY_PROPERTY_PREFIX)]
+    found = {name.removeprefix(_REGISTRY_PROPERTY_PREFIX): kafka.pop(name) for name in ours}
+    for name, text in os.environ.items():
+        if name.startswith(_REGISTRY_PREFIX):
+            found[name.removeprefix(_REGISTRY_PREFIX).lower().replace("_", ".")] = text.strip()
+    return {name: value for name, value in found.items() if value}
+
+
+def _registry_secrets(properties: Mapping[str, str]) -> set[str]:
+    found = {properties.get("basic.auth.user.info", "").partition(":")[2]}
+    for name, value in properties.items():
+        if _SECRET_NAME.search(name):
+            found.add(value)
+        for password in _PASSWORD_IN_URL.findall(value):
+            found |= {password, unquote(password)}
+    return found
 
 
 def split_list(text: str) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from callmesh.kafka.destinations import Destinations
 from callmesh.kafka.outbox import Outbox
 from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.kafka.refusals import denied
+from callmesh.kafka.schemas.formats import Formats
 from callmesh.kafka.sender import Sender
 from callmesh.kafka.topic_ids import TopicIds
 from callmesh.protocol.names import LANES, Lane
@@ -73,6 +74,7 @@ class Connection:
         )
         self.registry = Reader(cluster, from_beginning(cluster, settings.topics.registry))
         self._read_registry()
+        self.formats = Formats(service, settings, self.directory.registrations.values())
         ours = (e for e in self.directory.registrations.values() if e.service == service.name)
         self.layout = Layout(
             topics=settings.topics,
@@ -100,7 +102,12 @@ class Connection:
         self.stream_sender = Sender(self.clients, prompt=False)
         self.destinations = Destinations(cluster, found, self.inputs)
         self.outbox = Outbox(
-            service.name, self.layout, self.destinations, self.sender, partial(Sender, self.clients)
+            service.name,
+            self.layout,
+            self.destinations,
+            self.sender,
+            partial(Sender, self.clients),
+            self.formats.encoders,
         )
         self.first_committer = self.new_committer(self.clients.new_transactional_id())
 
@@ -124,6 +131,7 @@ class Connection:
         )
         for entry in ours:
             entry.input_origin = self.origins.get(entry.input_topic or "")
+            self.formats.describe(entry)
         self._read_registry()  # a lifespan can take long
         for text in rivalries(ours, self.directory.registrations.values(), self.directory.silent):
             log.warning("%s", text)

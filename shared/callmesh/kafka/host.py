@@ -7,11 +7,9 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import NoReturn
 
 from callmesh.core.node.node import Node, Transaction
-from callmesh.core.node.record_queue import RecordQueue
 from callmesh.core.serving.ownership import HistoryNeeded
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.observations import Census, Counted, Notice
@@ -20,6 +18,7 @@ from callmesh.core.state.table import Part, Table
 from callmesh.disk.rocks import DiskFull
 from callmesh.errors import BrokerUnreachable
 from callmesh.kafka.connection import Connection
+from callmesh.kafka.input_stage import InputStage
 from callmesh.kafka.membership import Assignment
 from callmesh.kafka.recovery import Recoveries, cause_of
 from callmesh.kafka.restore import Survey, read_changelogs
@@ -46,8 +45,7 @@ _LEAST_ALARM_SECONDS = 0.002
 _SLICE = 32
 # So little history is read before serving, which spares the first messages their deferral.
 _SHORT_HISTORY_RECORDS = 20_000
-# A topic that was made again may bring no record past our position, so an idle worker looks too.
-_CHECK_SECONDS = 2.0
+_TEND_SECONDS = 2.0
 
 Fail = Callable[[BaseException], NoReturn]
 
@@ -88,8 +86,7 @@ class Host:
         self._context = contextvars.copy_context()  # not that of a handler which wakes the core
         self._assignment: Assignment | None = None
         self._reading_history: asyncio.Task[None] | None = None
-        self._unchecked = RecordQueue()  # input, until its topic's id has been checked
-        self._check_wanted = asyncio.Event()
+        self._input_stage = InputStage(connection, self._on_ready, fail)
         self._started: list[Draft] = []  # they go out together, with the next turn's effects
         self._pump_scheduled = False
         self._pumped_at, self._stall_seconds = time.time(), connection.clients.session_seconds / 2
@@ -114,32 +111,21 @@ class Host:
     # Inputs.
 
     def on_input(self, record: Record) -> None:
-        self._unchecked.put(record)
-        self._check_wanted.set()
+        self._input_stage.put(record)
 
     async def check_forever(self) -> NoReturn:
-        """Lets input records through once their topic is known to be the one that we began with."""
-        thread = ThreadPoolExecutor(1, "check")  # handlers can fill the loop's own pool
-        while True:
-            await _wait(self._check_wanted, _CHECK_SECONDS)
-            self._check_wanted.clear()
-            unchecked, fetched = self._unchecked, len(self._unchecked)
-            try:
-                found = await self._loop.run_in_executor(thread, self.connection.topic_ids.check)
-            except BrokerUnreachable:
-                continue  # the records wait, and a commit will report the outage
-            except Exception as error:
-                self.fail(error)
-            for _ in range(fetched):
-                if (record := unchecked.take()).topic in found and unchecked is self._unchecked:
-                    self.node.on_record(record)
-            self.wake()
+        await self._input_stage.run_forever()
+
+    def _on_ready(self, records: list[Record]) -> None:
+        for record in records:
+            self.node.on_record(record)
+        self.wake()
 
     async def tend_forever(self) -> NoReturn:
         """Keeps what the committer knows fresh, off the path of any commit."""
         thread, connection = ThreadPoolExecutor(1, "tend"), self.connection
         while True:
-            await asyncio.sleep(_CHECK_SECONDS)
+            await asyncio.sleep(_TEND_SECONDS)
             self._writer.serve_log()
             try:
                 await self._loop.run_in_executor(thread, connection.destinations.refresh)
@@ -185,7 +171,7 @@ class Host:
 
     @property
     def paused_places(self) -> frozenset[Place]:
-        waiting = self.connection.inputs if self._unchecked.crowded else ()
+        waiting = self._input_stage.crowded_topics
         places = self.node.positions
         return frozenset(p for p in places if p.topic in waiting or self.node.is_paused(p.topic))
 
@@ -242,7 +228,7 @@ class Host:
         self.node.stop_serving()
         if self._reading_history is not None:
             self._reading_history.cancel()
-        self._unchecked = RecordQueue()
+        self._input_stage.clear()
         self._show_state()
 
     def recover(self, error: Exception) -> None:
@@ -302,7 +288,7 @@ class Host:
         notes = [f"{name} is full" for name in core.full_capabilities]
         if any(partition.is_reading("history") for partition in partitions):
             notes.append("new work waits for the history to be read")
-        self.monitor.notes = notes + core.condition.current.notes
+        self.monitor.notes = notes + self._input_stage.notes + core.condition.current.notes
 
     def _show_state(self) -> None:
         condition = self.core.condition
@@ -453,9 +439,3 @@ class Host:
             raise RuntimeError("rows were written without an assignment, and cannot be committed")
         self.monitor.observe(transaction.observations)
         return transaction, written_up_to
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from callmesh.core.node.undelivered import Substitute, substitute_for
@@ -12,12 +12,16 @@ from callmesh.kafka.destinations import Destinations
 from callmesh.kafka.sender import Sender
 from callmesh.protocol.letters import DeadLetter
 from callmesh.protocol.records import Record
+from callmesh.protocol.values import BadValue
 
 log = logging.getLogger("callmesh.worker")
 
 
 class Outbox:
-    """`on_letter` hears of each dead letter once it is written, on any thread."""
+    """`on_letter` hears of each dead letter once it is written, on any thread.
+
+    `encoders` are for the topics that are not plain JSON. They do no I/O.
+    """
 
     def __init__(
         self,
@@ -26,6 +30,7 @@ class Outbox:
         destinations: Destinations,
         sender: Sender,
         new_sender: Callable[[], Sender],
+        encoders: Mapping[str, Callable[[Record], Record]],
     ) -> None:
         self.on_letter: Callable[[DeadLetter], object] = lambda _: None
         self._service = service
@@ -33,6 +38,7 @@ class Outbox:
         self._destinations = destinations
         self._sender = sender
         self._new_sender = new_sender
+        self._encoders = encoders
         self._numbers = itertools.count()
         # Of its own, so that replies stuck on someone else's topic leave room for their letters.
         self._outside_sender: Sender | None = None
@@ -41,10 +47,15 @@ class Outbox:
         """The records that have somewhere to go, and substitutes for the rest. Blocks."""
         deliverable, substitutes = [], []
         for record, why in zip(records, self._destinations.obstacles(records), strict=True):
-            if why is None:
-                deliverable.append(record)
-            else:
+            if why is not None:
                 substitutes.append(self._substitute(record, why))
+            elif encode := self._encoders.get(record.topic):
+                try:
+                    deliverable.append(encode(record))
+                except BadValue as misfit:
+                    substitutes.append(self._substitute(record, str(misfit)))
+            else:
+                deliverable.append(record)
         return deliverable, substitutes
 
     def send_outside(self, reply: Record) -> None:

@@ -10,6 +10,7 @@ from callmesh.protocol.budget import Reserve
 from callmesh.protocol.limits import MAX_CALLS_PER_LEASE, MAX_LIVES_TOLD
 from callmesh.protocol.messages import LeasedCalls
 from callmesh.protocol.names import Lane, partition_of
+from callmesh.protocol.schemas import Format, WriterSchema
 from callmesh.protocol.secrets import SecretFields
 
 
@@ -54,6 +55,12 @@ class Registration(Versioned):
         default=None, description="Of an input topic that is read from its latest record"
     )
     output_topic: str | None = None
+    formats: dict[str, Format] | None = Field(
+        default=None, description="Of the workflow's topics that are not plain JSON, by name"
+    )
+    writer_schemas: dict[str, WriterSchema] | None = Field(
+        default=None, description="Of those that it writes, by name, unless they are too big"
+    )
     reserve: Reserve | None = None
     secrets: SecretFields | None = None
     remote: dict[str, JsonValue] | None = Field(

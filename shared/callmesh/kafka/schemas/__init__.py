@@ -1,0 +1,1 @@
+"""Avro, Protobuf and JSON Schema topics, through a Schema Registry."""
