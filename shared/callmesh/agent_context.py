@@ -6,9 +6,11 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar, cast, overload
 
+from callmesh.call_blobs import CallBlobs
 from callmesh.definitions import Resource
 from callmesh.errors import TerminalError
 from callmesh.protocol.base import Usage, add_usage
+from callmesh.protocol.blobs import BlobStore
 from callmesh.protocol.budget import Allowance
 from callmesh.protocol.limits import MAX_EVENT_TEXT_BYTES, MAX_EVENTS_PER_EXECUTION
 from callmesh.protocol.messages import Request
@@ -38,7 +40,9 @@ class AgentContext:
         now: float = 0.0,
         open_log: Callable[[], StepLog] | None = None,
         secrets: set[str] | None = None,
+        store: BlobStore | None = None,
     ) -> None:
+        self._blobs = CallBlobs(store, request.data_key)
         self._open_log = open_log
         self._secrets = set[str]() if secrets is None else secrets  # to hide, and steps add theirs
         self._thread: threading.Thread | None = None  # of a plain `def` handler

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, overload
 from pydantic import AfterValidator
 from pydantic_core import PydanticCustomError, to_jsonable_python
 
+from callmesh.protocol.any_size import encode_any_size, read_any_size
+from callmesh.protocol.big import Big
 from callmesh.protocol.json_schema import check_against, problem_with
 from callmesh.protocol.names import check_name
 from callmesh.protocol.secrets import SecretFields, field_names
@@ -66,23 +68,17 @@ class Capability(Generic[In, Out]):
         )
         return SecretFields(input=takes, output=gives) if takes or gives else None
 
-    def _encode_input(self, value: object) -> Json:
-        what = self._the_input
-        return self._input.write(self._input.validate(value, what), what, given=value)
+    def _encode_input(self, value: object, *, has_store: bool) -> Json | Big:
+        return encode_any_size(self._input, value, self._the_input, has_store=has_store)
 
-    def _decode_input(self, value: Json) -> In:
-        return self._input.read(value, self._the_input)
+    def _decode_input(self, value: Json | Big) -> In:
+        return read_any_size(self._input, value, self._the_input)
 
-    def _encode_output(self, value: object) -> Json:
-        what = self._the_output
-        return self._output.write(self._output.validate(value, what), what, given=value)
+    def _encode_output(self, value: object, *, has_store: bool) -> Json | Big:
+        return encode_any_size(self._output, value, self._the_output, has_store=has_store)
 
-    def _export_output(self, value: object) -> Json:
-        what = self._the_output
-        return Json.of(self._output.export(self._output.validate(value, what), what))
-
-    def _decode_output(self, value: Json) -> Out:
-        return self._output.read(value, self._the_output)
+    def _decode_output(self, value: Json | Big) -> Out:
+        return read_any_size(self._output, value, self._the_output)
 
     def __repr__(self) -> str:
         return f"Capability({self.name!r})"

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
+from callmesh.call_blobs import CallBlobs
 from callmesh.capability import Capability, as_capability
 from callmesh.core import outside
 from callmesh.core.state.directory import Directory
@@ -19,13 +20,14 @@ from callmesh.errors import AnswerRefused, CallFailed
 from callmesh.kafka import provision
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.cluster import Cluster
+from callmesh.kafka.encryption import check_as_client, check_ring, check_store
 from callmesh.kafka.inspector import Inspector, Located, events_of
 from callmesh.kafka.reader import BEGINNING, Follower, Reader, read_all
 from callmesh.kafka.sender import Sender
+from callmesh.protocol.big import Big
 from callmesh.protocol.events import Event
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.messages import (
-    Addressed,
     Answer,
     Cancel,
     Failure,
@@ -33,6 +35,7 @@ from callmesh.protocol.messages import (
     PauseRun,
     Reply,
     Request,
+    Steering,
     decode_message,
 )
 from callmesh.protocol.records import Headers, Place, Record
@@ -40,6 +43,8 @@ from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.values import BadValue, check_id
 from callmesh.settings import Settings
+from callmesh.storage.cipher import sealing_data_key
+from callmesh.storage.outage import patiently
 from callmesh.views.questions import Question, QuestionView, find_question
 from callmesh.workflow_context import DEFAULT_TIMEOUT
 
@@ -53,6 +58,8 @@ _DEADLINE_MARGIN_SECONDS = 2.0
 _QUEUE_WAIT_SECONDS = 0.05
 # How long to look for an ended call's last event, which retention may have taken.
 _LAST_EVENT_SECONDS = 15.0
+# After this, a sweep may have taken a request's data key, so its run's own must be looked up.
+_OWN_KEY_SECONDS = 3600.0
 
 
 class Client:
@@ -79,6 +86,8 @@ class Client:
         )
         self._resources: ExitStack | None = None
         self._broken: Exception | None = None
+        self._is_store_checked = False
+        self._called: set[str] = set()  # capabilities
 
     @classmethod
     def _from(cls, settings: Settings) -> Self:
@@ -177,9 +186,14 @@ class Client:
         """
         self._check_open()
         typed, now = as_capability(capability), time.time()
-        request = outside.new_request(typed, value, id, timeout, retry, now)
+        has_store = self._storage.blobs is not None
+        request = outside.new_request(typed, value, id, timeout, retry, now, has_store=has_store)
         server = await self._server_of(request)
+        check_as_client(self._directory, self._storage)
+        if (server.has_subject and self._has_data_keys) or isinstance(request.input, Big):
+            await self._store_for(request, server)
         reply = self._waiting.setdefault((typed.name, request.call_id), self._loop.create_future())
+        self._called.add(typed.name)
         address = ReplyAddress(
             topic=self._replies.topic,
             partition=self._replies.partition,
@@ -189,7 +203,10 @@ class Client:
         await self._send(record._replace(headers=[*record.headers, *_trace_headers()]))
         handle = Handle(self, request.call_id, typed)
         partition = server.partition_for(request.call_id)
-        handle._place = Located(server.service, partition, typed.name, request.call_id)
+        handle._place = Located(
+            server.service, partition, typed.name, request.call_id, data_key=request.data_key
+        )
+        handle._located_at = now
         handle._reply, handle._deadline = reply, request.deadline
         handle._began = now if id is None else None
         return handle
@@ -235,10 +252,37 @@ class Client:
         if failure := (await asyncio.shield(reply)).failure:
             raise AnswerRefused(failure.message)
 
+    @property
+    def _has_data_keys(self) -> bool:
+        return bool(self._directory.encryption and self._directory.encryption.has_data_keys)
+
+    async def _store_for(self, request: Request, server: Registration) -> None:
+        """Its data key and its big input. Until its deadline, it waits for a store that is down."""
+        storage, deadline = self._storage, request.deadline
+        try:
+            async with asyncio.timeout(None if deadline is None else deadline - time.time()):
+                if self._has_data_keys and not self._is_store_checked:
+                    await patiently(
+                        partial(asyncio.to_thread, check_store, self._directory, storage)
+                    )
+                    self._is_store_checked = True
+                if server.has_subject and self._has_data_keys:
+                    request.data_key = await storage.new_data_key()
+                await outside.save_value(request, storage.blobs)
+        except TimeoutError:
+            raise CallFailed(
+                f"the blob store {self._settings.blobs} did not take it before its deadline",
+                capability=request.capability,
+                call_id=request.call_id,
+                kind="timeout",
+                may_have_happened=False,
+            ) from None
+
     def _prepare_answer(
         self, view: QuestionView, answer: Answer
     ) -> tuple[Record, asyncio.Future[Outcome]]:
         reply = self._waiting[answer.capability, answer.call_id] = self._loop.create_future()
+        self._called.add(answer.capability)
         address = ReplyAddress(topic=self._replies.topic, partition=self._replies.partition)
         topics = self._settings.topics
         return outside.control_record(topics, view.service, view.partition, answer, address), reply
@@ -250,7 +294,7 @@ class Client:
 
     def _connect(self, abandoned: threading.Event) -> ExitStack:
         topics, clients = self._settings.topics, Clients(self._settings)
-        cluster = Cluster(clients, abandoned)
+        cluster, self._storage = Cluster(clients, abandoned), clients.storage
         used = topics.registry, topics.events, topics.client_replies
         found = provision.ensure(cluster, provision.plans_of(self._settings, *used))
         self._inspector = Inspector(cluster)
@@ -261,12 +305,20 @@ class Client:
         for record in read_all(cluster, {registry: BEGINNING}):
             self._directory.apply(record)
             starts[registry] = record.offset + 1
-        reader = Reader(cluster, starts)
+        check_ring(self._directory, self._storage)
+        reader = Reader(cluster, starts, wanted=self._is_wanted)
         with ExitStack() as resources:
             follower = Follower(reader, self._on_loop(self._on_records), self._on_loop(self._break))
             resources.callback(follower.close)
             self._sender = resources.enter_context(closing(Sender(clients, linger_ms=0)))
             return resources.pop_all()
+
+    def _is_wanted(self, record: Record) -> bool:
+        """Other clients' replies may be under data keys, each of which would have to be fetched."""
+        if record.topic != self._replies.topic or sealing_data_key(record.value) is None:
+            return True
+        call_id = (record.key or b"").decode(errors="replace")
+        return any((name, call_id) in self._waiting for name in list(self._called))
 
     def _on_loop(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
         def from_thread(argument: Any) -> None:
@@ -326,6 +378,7 @@ class Client:
         return server
 
     async def _send(self, record: Record) -> None:
+        await self._storage.fetch_keys(self._storage.cipher.keys_to_seal([record.value]))
         report: asyncio.Future[Exception | None] = self._loop.create_future()
         # A full queue empties within the producer's timeout.
         while not self._sender.send(record, self._on_loop(partial(_settle, report))):  # noqa: ASYNC110
@@ -359,12 +412,15 @@ class Handle(Generic[Out]):
         self._reply: asyncio.Future[Outcome] | None = None
         self._deadline: float | None = None
         self._began: float | None = None
+        self._located_at = time.time()
 
     async def result(self, *, timeout: float | None = None) -> Out:
         """The output, or `CallFailed`. Past `timeout` seconds, `TimeoutError`: the call goes on."""
         async with nullcontext() if timeout is None else asyncio.timeout(timeout):
             outcome = await self._outcome()
-        capability = self._capability or as_capability((await self._locate()).capability)
+            capability = self._capability or as_capability((await self._locate()).capability)
+            blobs = CallBlobs(self._client._storage.blobs, None)
+            outcome = await outside.load_output(outcome, blobs, capability._the_output)
         return outside.output_of(capability, self.id, outcome)
 
     async def events(self) -> AsyncIterator[Event]:
@@ -400,7 +456,9 @@ class Handle(Generic[Out]):
     async def signal(self, name: str, value: Any = None) -> None:
         """Sends a value to the run's `ctx.receive(name, ...)`."""
         place = await self._locate()
-        await self._steer(place, outside.new_signal(place.capability, self.id, name, value))
+        has_store = self._client._storage.blobs is not None
+        signal = outside.new_signal(place.capability, self.id, name, value, has_store=has_store)
+        await self._steer(place, signal)
 
     async def cancel(self, reason: str = "cancelled by the caller") -> None:
         """Cancels the call and all below it. A workflow's `finally` blocks still run."""
@@ -426,9 +484,13 @@ class Handle(Generic[Out]):
         view = self._place.view if self._place else None
         return bool((self._reply and self._reply.done()) or (view and view.row.outcome))
 
-    async def _steer(self, place: Located, message: Addressed) -> None:
+    async def _steer(self, place: Located, message: Steering) -> None:
         self._client._check_open()
-        topics = self._client._settings.topics
+        if place.data_key and time.time() - self._located_at > _OWN_KEY_SECONDS:
+            self._place, self._located_at = None, time.time()
+            place = await self._locate()
+        topics, message.data_key = self._client._settings.topics, place.data_key
+        await outside.save_value(message, self._client._storage.blobs)
         await self._client._send(
             outside.control_record(topics, place.service, place.partition, message)
         )

@@ -53,16 +53,29 @@ class WorkflowDefinition:
     id: Callable[[Any], object] | None = None
     redact: Callable[[str], str] | None = None
     compare_inputs: bool = True
+    subject: Callable[[Any], object] | None = None
     has_steps: bool = False  # it calls an agent that `is_part_of_run`
 
     def key_of(self, value: Any) -> str | None:
         return None if self.key is None else _name("key", self.key, value, MAX_KEY_LENGTH)
+
+    def subject_of(self, value: Any) -> str | None:
+        """None for nobody, which its function can say with None or empty text."""
+        if (function := self.subject) is None:
+            return None
+        return (
+            _name("subject", lambda each: _or_empty(function(each)), value, MAX_KEY_LENGTH) or None
+        )
 
     def id_of(self, value: Any) -> str | None:
         name = None if self.id is None else _name("id", self.id, value, MAX_ID_LENGTH)
         if name == "":
             raise BadValue("the workflow's id function returned empty text")
         return name
+
+
+def _or_empty(name: object) -> object:
+    return "" if name is None else name
 
 
 def _name(what: str, function: Callable[[Any], object], value: Any, max_length: int) -> str:

@@ -16,6 +16,10 @@ class LimitPassed(TerminalError):
     """An agent's steps have passed a stated bound. Its call fails with the kind `limit`."""
 
 
+class StepLost(TerminalError):
+    """A finished step's big result is gone. Its call fails with the kind `blob`."""
+
+
 class Unavailable(Exception):
     """Raised by an agent to be tried again in `retry_after` seconds.
 
@@ -40,6 +44,7 @@ class CallFailed(Exception):
     - `unavailable`: the service no longer serves the capability, or its topic is gone
     - `invalid`: an input or output does not fit its type, or would not arrive unchanged
     - `limit`: a stated bound was passed
+    - `blob`: a big value is missing from the blob store, or has been altered
     - `crashed`: the request kept killing its worker
     - `lost`: its worker died while it was spending from a budget
     - `budget`: a budget cannot pay for it
@@ -76,3 +81,7 @@ class SetupError(Exception):
 
 class BrokerUnreachable(Exception):
     """No Kafka broker answered."""
+
+
+class StoreDown(Exception):
+    """The blob store does not answer, or refuses us. Whoever meets this waits."""

@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn, Self
 
+import platformdirs
+
 from callmesh.core.state.directory import Directory
 from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka import provision
@@ -21,6 +23,7 @@ from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.local.broker import LocalBroker
 from callmesh.local.processes import LOOPBACK, Child, free_port, stop_all
+from callmesh.protocol.names import digest
 from callmesh.settings import Settings
 
 _GRACE_SECONDS = 5
@@ -68,6 +71,23 @@ class Launcher:
             tempfile.TemporaryDirectory(prefix="callmesh-state-", ignore_cleanup_errors=True)
         )
         self.settings = replace(self.settings, brokers=self._broker.address, state_dir=state_dir)
+
+    def keep_blobs_locally(self, data_dir: Path | None) -> str | None:
+        """Unless a store is named. The folder lasts as the broker's data does. Returns its URL."""
+        if self.settings.blobs:
+            return None
+        if self._broker is None:  # it outlives us
+            mesh = digest(self.settings.brokers)[:8]
+            folder = platformdirs.user_data_path("callmesh") / f"blobs-{mesh}"
+        elif data_dir:
+            folder = data_dir.absolute() / "blobs"
+        else:
+            temporary = tempfile.TemporaryDirectory(
+                prefix="callmesh-blobs-", ignore_cleanup_errors=True
+            )
+            folder = Path(self._stack.enter_context(temporary))
+        self.settings = replace(self.settings, blobs=folder.as_uri())
+        return self.settings.blobs
 
     @property
     def has_children(self) -> bool:

@@ -138,6 +138,7 @@ class Service:
         id: Callable[[In], str | int | UUID] | None = None,  # noqa: A002
         redact: Callable[[str], str] | None = None,
         compare_inputs: bool = True,
+        subject: Callable[[In], str | int | UUID | None] | None = None,
     ) -> Callable[[Workflow[In, Out]], Workflow[In, Out]]:
         """Declares a handler that only calls, waits and decides. It must be deterministic.
 
@@ -151,6 +152,8 @@ class Service:
 
         `redact` rewrites each text in the input for the event that announces a run. With
         `compare_inputs=False`, a replay must make the same calls, but their inputs may differ.
+
+        `subject` says whose data a run holds, for `callmesh erase`. It may return None for nobody.
         """
         _queue(approval)
         topics = (publishes,) if isinstance(publishes, Topic | str) else tuple(publishes)
@@ -162,6 +165,8 @@ class Service:
         _check_id_function(id, input)
         if not (redact is None or callable(redact)):
             raise TypeError(f"redact must be a function from text to text, not {redact!r}")
+        if not (subject is None or callable(subject)):
+            raise TypeError(f"subject must be a function of the input, not {subject!r}")
         if output is not None:
             capability._output.warn_of_secrets(f"the results on {output.name}", stacklevel=3)
 
@@ -174,7 +179,7 @@ class Service:
             versions = self._workflows.setdefault(capability.name, {})
             versions[version] = WorkflowDefinition(
                 *(capability, handler, version, input, output, key, memory_ttl, topics),
-                *(approval, id, redact, compare_inputs),
+                *(approval, id, redact, compare_inputs, subject),
             )
             self._latest[capability.name] = versions[max(versions)]
             return handler

@@ -52,6 +52,8 @@ class Settings:
     duplicate_window: float = DEFAULT_WINDOW
     reply_topics: tuple[str, ...] = ()
     state_dir: str | None = None
+    keys: str | None = None  # the key ring's path
+    blobs: str | None = None  # the blob store's URL
     # The properties of confluent-kafka's Schema Registry client, such as `url`.
     schema_registry: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Launchers bring their own broker, and namespace, unless the user chose one.
@@ -134,6 +136,8 @@ class Settings:
             "CALLMESH_DUPLICATE_WINDOW": str(self.duplicate_window),
             "CALLMESH_REPLY_TOPICS": ",".join(self.reply_topics),
             "CALLMESH_STATE_DIR": self.state_dir or "",
+            "CALLMESH_KEYS": self.keys or "",
+            "CALLMESH_BLOBS": self.blobs or "",
         }
 
 
@@ -183,6 +187,8 @@ def _from_environment() -> dict[str, Any]:
         ("duplicate_window", float, "a number of seconds"),
         ("reply_topics", split_list, "a list"),
         ("state_dir", str, "a folder"),
+        ("keys", str, "a file"),
+        ("blobs", str, "a URL"),
     ):
         variable = f"CALLMESH_{name.upper()}"
         if text := os.environ.get(variable, "").strip():

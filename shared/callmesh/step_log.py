@@ -66,7 +66,7 @@ class StepLog:
         step = StepRow(
             name=name, place=0, execution=self._execution, call_id=call_id, turn=turn, **details
         )
-        step.value_json = value
+        step.value_json, step.data_key = value, self._request.data_key
         with self._lock:
             if self.is_closed:
                 return

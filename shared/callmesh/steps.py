@@ -19,22 +19,28 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import NoneType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from pydantic import PydanticUserError
 
-from callmesh.errors import LimitPassed, TerminalError
+from callmesh.call_blobs import CallBlobs
+from callmesh.errors import LimitPassed, StepLost, TerminalError
+from callmesh.protocol.any_size import encode_any_size, read_any_size, write_any_size
 from callmesh.protocol.base import Usage
+from callmesh.protocol.big import Big
+from callmesh.protocol.blobs import BlobLost, is_reference
 from callmesh.protocol.limits import MAX_EVENT_TEXT_BYTES, MAX_ID_LENGTH, MAX_SAID_BYTES
 from callmesh.protocol.messages import Request
 from callmesh.protocol.names import digest
 from callmesh.protocol.plain import walk
 from callmesh.protocol.secrets import WHOLE_VALUE, add_secrets, field_names, hide, masked
 from callmesh.protocol.steps import StepRow
-from callmesh.protocol.value_types import ValueType, type_for
+from callmesh.protocol.value_types import ANY, ValueType, type_for
 from callmesh.protocol.values import BadValue, Json, OverLimit, check_json, clip, explain, preview
 from callmesh.step_functions import arguments_of, identity_of, read_changed, shape_of
 from callmesh.step_log import StepLog
+
+T = TypeVar("T")
 
 _OTHER_RESULTS = "followed other tool results, so a tool has gone, or is now hidden by its filter"
 _JSON_TYPES = dict, list, str, int, float, bool, NoneType
@@ -44,6 +50,7 @@ EVENT_CHARACTERS = MAX_EVENT_TEXT_BYTES // 4
 class Attempt(Protocol):
     """What steps need of their handler's context."""
 
+    _blobs: CallBlobs
     _request: Request
     _usage: Usage
     _secrets: set[str]
@@ -133,12 +140,19 @@ class Steps:
         is_known = thread is self._attempt._thread or self.current is not None
         step, value_type = self._declare(name, function, returns, thread if is_known else object())
         if row := self._find(step):
-            return self._replay(step, row, value_type)
+            stored: Json | Big = row.value_json
+            if is_reference(row.value):
+                stored = self._on_loop(self._load(step, row))
+            return self._replay(step, row, stored, value_type)
         self.log.check_open()
         with self._inside(step):
             if inspect.isawaitable(result := function()):
-                result = asyncio.run_coroutine_threadsafe(_await(result), self.log.loop).result()
-        written, value = self._append_typed(step, result, value_type)
+                result = self._on_loop(_await(result))
+        whole, value = self._write(step, result, value_type)
+        written = (
+            self._on_loop(self._attempt._blobs.saved(whole)) if isinstance(whole, Big) else whole
+        )
+        self._append(step, written, shape=shape_of(value_type), arguments=step.arguments)
         self.log.wait_in_thread()
         self._show(step, written, value_type)
         return value
@@ -148,12 +162,14 @@ class Steps:
     ) -> Any:
         if row := self._find(step):
             await self._wait_for_turn(row)
-            return self._replay(step, row, value_type)
+            return self._replay(step, row, await self._load(step, row), value_type)
         with self._counted(step):
             with self._inside(step):
                 if inspect.isawaitable(result := function()):
                     result = await result
-            written, value = self._append_typed(step, result, value_type)
+            whole, value = self._write(step, result, value_type)
+            written = await self._attempt._blobs.saved(whole)
+            self._append(step, written, shape=shape_of(value_type), arguments=step.arguments)
             await self.log.wait()
         self._show(step, written, value_type)
         return value
@@ -197,14 +213,22 @@ class Steps:
                 "finished, so the code or their order has changed: give each a name of its own"
             )
 
-    def _append_typed(
-        self, step: Step, result: Any, value_type: ValueType[Any]
-    ) -> tuple[Json, Any]:
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self.log.loop).result()
+
+    async def _load(self, step: Step, row: StepRow) -> Json | Big:
+        try:
+            return await self._attempt._blobs.loaded(row.value_json, f"step {step.label!r}")
+        except BlobLost as error:
+            raise StepLost(f"the result of step {step.label!r} is lost: {error}") from None
+
+    def _write(self, step: Step, result: Any, value_type: ValueType[Any]) -> tuple[Json | Big, Any]:
         """Also returns the value as a replay would give it."""
         what = f"the result of step {step.label!r}"
         try:
-            written = value_type.write(value_type.validate(result, what), what, given=result)
-            value = value_type.read(written, what)
+            has_store = self._attempt._blobs.has_store
+            written = encode_any_size(value_type, result, what, has_store=has_store)
+            value = read_any_size(value_type, written, what)
             if _is_any(value_type) and not _is_plain(result):
                 raise BadValue(f"{what} is not plain JSON data, and would come back as that")
         except OverLimit as error:
@@ -215,24 +239,26 @@ class Steps:
             )
             raise TerminalError(f"{error}{hint}") from None
         self._note_secrets(written, value_type)
-        self._append(step, written, shape=shape_of(value_type), arguments=step.arguments)
         return written, value
 
-    def _replay(self, step: Step, row: StepRow, value_type: ValueType[Any]) -> Any:
+    def _replay(
+        self, step: Step, row: StepRow, stored: Json | Big, value_type: ValueType[Any]
+    ) -> Any:
         what = "its stored result"
         try:
             if row.shape == shape_of(value_type):
-                value = value_type.read(row.value_json, what)
+                value = read_any_size(value_type, stored, what)
             else:
-                value = read_changed(value_type, row.value_json, what)
+                value = read_changed(value_type, Json.of(_data_of(stored)), what)
         except BadValue as error:
             raise changed_code(step.label, f"now has another type, and {error}") from None
-        self._note_secrets(row.value_json, value_type)
+        self._note_secrets(stored, value_type)
         self.retell(row, step.label, _masked(row.value_json, value_type))
         return value
 
-    def _note_secrets(self, value: Json, value_type: ValueType[Any]) -> None:
-        add_secrets(self._attempt._secrets, value.data, field_names(value_type.shape.secret_fields))
+    def _note_secrets(self, value: Json | Big, value_type: ValueType[Any]) -> None:
+        if fields := value_type.shape.secret_fields:
+            add_secrets(self._attempt._secrets, _data_of(value), field_names(fields))
 
     # For adapters, which name each step themselves, and whose values are plain JSON.
 
@@ -247,26 +273,35 @@ class Steps:
         """`shown` picks the part of the value that viewers get."""
         step = self._new(label, name, given)
         if row := self._find(step):
-            self.retell(row, label, Json.of(shown(row.value)))
-            return row.value
+            value = _data_of(await self._load(step, row))
+            self.retell(row, label, Json.of(shown(value)))
+            return value
         with self._counted(step):
             with self._inside(step):
                 value = await work()
-            self._append(step, Json.of(value))
+            self._append(step, await self._saved(Json.of(value), step))
             await self.log.wait()
         self.show(label, step.began_at, Json.of(shown(value)))
         return value
+
+    async def _saved(self, value: Json, step: Step) -> Json:
+        blobs, what = self._attempt._blobs, f"the result of step {step.label!r}"
+
+        def as_it_is() -> Json:
+            check_json(value, what)
+            return value
+
+        with _refusing():
+            whole = write_any_size(ANY, value.data, what, as_it_is, has_store=blobs.has_store)
+        return await blobs.saved(whole)
 
     def has_finished(self, label: str, name: str) -> bool:
         return self._new(label, name, None).name in self.finished
 
     def append(self, name: str, value: Json, what: str, **details: Any) -> None:
         """It does not wait for the commit."""
-        try:
+        with _refusing():
             check_json(value, what)
-        except BadValue as error:
-            refusal = LimitPassed if isinstance(error, OverLimit) else TerminalError
-            raise refusal(str(error)) from None
         self.log.append(name, value, usage=self._attempt._usage or None, **details)
 
     def retell(self, row: StepRow, label: str | None, shown: Json | None) -> None:
@@ -366,6 +401,19 @@ def changed_code(label: str, how: str) -> TerminalError:
         f"the code has changed since this call began: its finished step {label!r} {how}. "
         "Start the call afresh, or give a changed step a new name"
     )
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        refusal = LimitPassed if isinstance(error, OverLimit) else TerminalError
+        raise refusal(str(error)) from None
+
+
+def _data_of(value: Json | Big) -> Any:
+    return value.data() if isinstance(value, Big) else value.data
 
 
 def _masked(value: Json, value_type: ValueType[Any]) -> Json:

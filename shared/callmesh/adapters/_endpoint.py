@@ -19,6 +19,7 @@ from callmesh.adapters._template import Template
 from callmesh.adapters._transport import Transport
 from callmesh.agent_context import AgentContext
 from callmesh.capability import Capability
+from callmesh.protocol.big import Big
 from callmesh.protocol.json_numbers import Schema, made_from_text
 from callmesh.protocol.json_schema import schema_of
 from callmesh.protocol.secrets import hide_within
@@ -94,7 +95,8 @@ class Endpoint:
         return {} if wants in (str, Any) else schema_of(TypeAdapter(wants), "validation")
 
     def _request(self, ctx: AgentContext, value: Any) -> httpx.Request:
-        data = self._capability._encode_input(value).data
+        written = self._capability._encode_input(value, has_store=True)  # it has come this far
+        data = written.data() if isinstance(written, Big) else written.data
         has_body = self._body is not None or self._method not in ("GET", "DELETE")
         url = self.template.fill(data, rest_in_query=not has_body)
         headers = self._headers.copy()

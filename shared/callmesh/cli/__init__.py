@@ -12,10 +12,13 @@ import click
 from callmesh.cli import (
     agents,
     backlog,
+    blobs,
     call,
     dlq,
     doctor,
+    erase,
     inbox,
+    keys,
     new,
     processes,
     replay_check,
@@ -23,7 +26,7 @@ from callmesh.cli import (
     topics,
 )
 from callmesh.cli.output import EXIT_INTERRUPTED, EXIT_UNREACHABLE, EXIT_USAGE, fail
-from callmesh.errors import BrokerUnreachable, SetupError
+from callmesh.errors import BrokerUnreachable, SetupError, StoreDown
 
 _PLUGINS = "callmesh.commands"
 
@@ -43,7 +46,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except SetupError as error:
             fail(error, EXIT_USAGE)
-        except BrokerUnreachable as error:
+        except (BrokerUnreachable, StoreDown) as error:
             fail(error, EXIT_UNREACHABLE)
         except KeyboardInterrupt:
             sys.exit(EXIT_INTERRUPTED)
@@ -56,13 +59,13 @@ class _Commands(click.Group):
     commands=[
         *(processes.broker, processes.worker, processes.dev, call.call, replay_check.replay_check),
         *(runs.runs, dlq.dlq, inbox.inbox, agents.agents, topics.topics, doctor.doctor, new.new),
-        backlog.backlog,
+        *(backlog.backlog, blobs.blobs, keys.keys, erase.erase),
     ],
 )
 @click.version_option(package_name="callmesh")
 def main() -> None:
     """Durable calls between agents, over Kafka.
 
-    Exit codes: 0 success, 1 a run failed, 2 bad usage or set-up, 3 no broker,
+    Exit codes: 0 success, 1 a run failed, 2 bad usage or set-up, 3 no broker or blob store,
     4 the wait ended but the run goes on, 130 interrupted.
     """

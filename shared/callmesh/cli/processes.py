@@ -128,11 +128,14 @@ def dev(
     with Launcher(settings, say) as launcher:
         if not settings.brokers_given:
             launcher.start_broker(port, data_dir)
+        blobs = launcher.keep_blobs_locally(data_dir)
         launcher.start_workers(named, {"CALLMESH_METRICS_HOST": metrics_host}, metrics_port)
         if console_port and (address := launcher.start_console(console_port)):
             say(f"The console is at {address}")
         workflows = [name for service in services for name in service._workflows]
         example = next(iter(workflows or services[0]._agents), "NAME")
         flags = launcher.settings.as_flags()
+        if blobs:
+            say(f"For values over 900 kB, a caller needs CALLMESH_BLOBS={blobs}")
         say(f"Ready. In another terminal: callmesh call {example} JSON{flags}")
         launcher.wait()

@@ -28,11 +28,11 @@ def replay_check(target: str, settings: "Settings", output: str) -> None:
     service, mesh = load_service(target), options.inspector(settings)
     if service.name not in mesh.services():
         fail(f"service {service.name} has no state in namespace {settings.namespace}", EXIT_USAGE)
-    directory = mesh.directory()
+    directory, blobs = mesh.directory(), mesh.cluster.clients.storage.blobs
     checks = [
         check
         for rows in mesh.tables([service.name], journals=True).values()
-        for check in check_open_runs(service, rows, directory)
+        for check in check_open_runs(service, rows, directory, blobs.read if blobs else None)
     ]
     problems = [
         {"run_id": row.request.call_id, "capability": row.request.capability, "problem": problem}

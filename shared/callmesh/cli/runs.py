@@ -163,6 +163,7 @@ def result(
     mesh: "Inspector", run_id: str, capability: str | None, wait: float | None, output: str
 ) -> None:
     """Wait for a run to end, and print its result as JSON."""
+    from callmesh.protocol.blobs import BlobLost, is_reference, reference_in
     from callmesh.protocol.slotted import as_json
     from callmesh.views.runs import result_of
 
@@ -173,6 +174,11 @@ def result(
             while (row := next(rows)) is None or (ended := result_of(row)) is None:
                 if wait is not None and time.monotonic() - began > wait:
                     fail(f"run {place.call_id} has not ended", EXIT_STILL_RUNNING)
+    if is_reference(ended.output) and (blobs := mesh.cluster.clients.storage.blobs):
+        try:
+            ended.output = blobs.read(reference_in(ended.output)).data()
+        except BlobLost as error:
+            fail(error, EXIT_FAILED)
     print_json(as_json(ended), output)
     sys.exit(0 if ended.status == "completed" else EXIT_FAILED)
 
@@ -205,7 +211,8 @@ def signal(mesh: "Inspector", run_id: str, capability: str | None, name: str, va
 
     data, place = options.parse_json(value), _locate_open(mesh, run_id, capability)
     try:
-        message = new_signal(place.capability, place.call_id, name, data)
+        has_store = mesh.cluster.settings.blobs is not None
+        message = new_signal(place.capability, place.call_id, name, data, has_store=has_store)
     except ValueError as error:
         fail(error, EXIT_USAGE)
     _send(mesh, place, message)
@@ -255,6 +262,8 @@ def retry(mesh: "Inspector", run_id: str, capability: str | None) -> None:
             f"run {place.call_id} is {state}; only a failed or cancelled one can be retried",
             EXIT_USAGE,
         )
+    if view.row.request.erased:
+        fail(f"run {view.id} has been erased, and cannot be retried", EXIT_USAGE)
     if not isinstance(view.row, RunRow):
         fail(f"{view.capability} is an agent: redrive the call's dead letter", EXIT_USAGE)
     if view.row.request.parent is not None:
@@ -282,8 +291,10 @@ def _locate_open(mesh: "Inspector", run_id: str, capability: str | None) -> "Loc
 
 
 def _send(mesh: "Inspector", place: "Located", message: "Steering") -> None:
-    from callmesh.core.outside import control_record
+    from callmesh.core.outside import control_record, save_value
     from callmesh.kafka.sender import send_once
 
+    message.data_key = place.data_key
+    asyncio.run(save_value(message, mesh.cluster.clients.storage.blobs))
     record = control_record(mesh.topics, place.service, place.partition, message)
     send_once(mesh.cluster.clients, [record])

@@ -209,7 +209,9 @@ def _read(mesh: "Inspector", names: list[str], from_end: bool, follow: bool) -> 
     from callmesh.kafka.reader import Reader, from_beginning
 
     starts = from_beginning(mesh.cluster, *names)
-    with closing(Reader(mesh.cluster, mesh.cluster.ends(starts) if from_end else starts)) as reader:
+    starts = mesh.cluster.ends(starts) if from_end else starts
+    lacks_ring = mesh.cluster.settings.keys is None
+    with closing(Reader(mesh.cluster, starts, sealed=lacks_ring)) as reader:
         while follow or not reader.caught_up:
             yield from sorted(reader.poll(), key=lambda record: record.timestamp)
 

@@ -4,16 +4,20 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from callmesh.call_blobs import CallBlobs
 from callmesh.capability import Capability
 from callmesh.errors import AnswerRefused, CallFailed
+from callmesh.protocol.any_size import read_any_size, write_any_size
+from callmesh.protocol.big import Big
+from callmesh.protocol.blobs import BlobLost, BlobStore, is_reference
 from callmesh.protocol.headers import ReplyAddress
-from callmesh.protocol.messages import Addressed, Answer, Outcome, Request, Signal
+from callmesh.protocol.messages import Addressed, Answer, Failure, Outcome, Request, Signal
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import QuestionRow
-from callmesh.protocol.value_types import ValueType, encode_untyped, holds_a_secret
+from callmesh.protocol.value_types import ANY, ValueType, encode_untyped, holds_a_secret
 from callmesh.protocol.values import BadValue, Json, check_id
 from callmesh.workflow_context import check_timeout
 
@@ -27,7 +31,10 @@ def new_request(
     timeout: float | None,
     retry: Retry | None,
     now: float,
+    *,
+    has_store: bool = False,
 ) -> Request:
+    """With a store, call `save_value` before it is sent."""
     check_timeout(timeout)
     if retry is not None and retry.on_exhausted == "hold":
         raise ValueError(
@@ -35,7 +42,7 @@ def new_request(
         )
     call_id = uuid.uuid4().hex[:24] if call_id is None else check_id("an id", call_id)
     try:
-        written = capability._encode_input(value)
+        written = capability._encode_input(value, has_store=has_store)
     except BadValue as error:
         raise refusal_of(capability, call_id, error) from None
     request = Request(
@@ -45,7 +52,10 @@ def new_request(
         retry=retry,
         secrets=capability._secrets,
     )
-    request.input_json = written
+    if isinstance(written, Big):
+        request.input = written
+    else:
+        request.input_json = written
     return request
 
 
@@ -60,15 +70,44 @@ def refusal_of(capability: Capability[Any, Any], call_id: str, error: BadValue) 
     )
 
 
-def new_signal(capability: str, run_id: str, name: str, value: Any) -> Signal:
-    data = encode_untyped(value, f"signal {name}")
+def new_signal(
+    capability: str, run_id: str, name: str, value: Any, *, has_store: bool = False
+) -> Signal:
+    """With a store, call `save_value` before it is sent."""
+    what = f"signal {name}"
+    written = write_any_size(
+        ANY, value, what, lambda: Json.of(encode_untyped(value, what)), has_store=has_store
+    )
     return Signal(
         capability=capability,
         call_id=run_id,
         name=check_id("a signal's name", name),
-        value=data,
+        value=written if isinstance(written, Big) else written.data,
         secret=holds_a_secret(value) or None,
     )
+
+
+async def save_value(message: Addressed, store: BlobStore | None) -> None:
+    """Puts a reference in place of a big one. It goes under the message's data key."""
+    name = "input" if isinstance(message, Request) else "value"
+    if store and isinstance(value := getattr(message, name, None), Big):
+        setattr(message, name, (await store.save(value, message.data_key, {})).as_data())
+
+
+async def load_output(outcome: Outcome, blobs: CallBlobs, what: str) -> Outcome:
+    """For `output_of`. A blob that is lost makes it a failure."""
+    if outcome.failure or not is_reference(outcome.output):
+        return outcome
+    loaded = Outcome()
+    try:
+        loaded.output_json = Json(await blobs.loaded(outcome.output_json, what), b"")
+    except BlobLost as error:
+        loaded.failure = Failure(kind=error.kind, message=str(error))
+    return loaded
+
+
+def _read(value_type: ValueType[Out], given: Json, what: str) -> Out:
+    return read_any_size(value_type, given.data if type(given.data) is Big else given, what)
 
 
 def request_record(
@@ -89,6 +128,7 @@ def new_answer(question: QuestionRow, value: Any, by: str, comment: str | None) 
     except BadValue as error:
         raise AnswerRefused(str(error)) from None
     return Answer(
+        data_key=question.data_key,
         capability=question.asker.capability,
         call_id=uuid.uuid4().hex[:24],
         question_id=question.id,
@@ -113,7 +153,7 @@ def output_of(
     capability: Capability[Any, Out],
     call_id: str,
     outcome: Outcome,
-    decode: Callable[[ValueType[Out], Json, str], Out] = ValueType.read,
+    decode: Callable[[ValueType[Out], Json, str], Out] = _read,
 ) -> Out:
     """The output, or `CallFailed`."""
     if failure := outcome.failure:

@@ -75,6 +75,16 @@ class RocksStore:
         batch.delete_range(start.encode(), stop.encode())
         self._apply(batch)
 
+    def purge(self) -> None:
+        """Rewrites its files without what has been deleted. Any thread can call it, and waits."""
+        options = rocksdict.CompactOptions()
+        options.set_bottommost_level_compaction(rocksdict.BottommostLevelCompaction.force())
+        try:
+            self._db.flush()
+            self._db.compact_range(None, None, options)
+        except Exception as error:
+            raise self._explain(error) from None
+
     def close(self) -> None:
         try:
             self._db.close()

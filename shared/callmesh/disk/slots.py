@@ -25,15 +25,22 @@ from callmesh.errors import SetupError
 log = logging.getLogger("callmesh.worker")
 
 _MAX_SLOTS = 1000
+_NAME_LENGTH = 12
 _LOCK = "callmesh.lock"
 # A store that nobody has had open for this long holds customers' text for nothing.
 _ABANDONED_SECONDS = 2 * 86_400
 
 
 class Slot:
-    """Without a `folder` it uses the user's cache, or a temporary folder if that is read-only."""
+    """Without a `folder` it uses the user's cache, or a temporary folder if that is read-only.
 
-    def __init__(self, folder: str | None, group: str, *, empty: bool = False) -> None:
+    `key_id` is of the key that its rows are encrypted with. A store under any other is deleted.
+    """
+
+    def __init__(
+        self, folder: str | None, group: str, key_id: str | None = None, *, empty: bool = False
+    ) -> None:
+        self._suffix = f"-{key_id}" if key_id else ""
         root = Path(folder).expanduser().absolute() if folder else _default_folder()
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
@@ -64,13 +71,15 @@ class Slot:
 
     def _open(self) -> RocksStore:
         try:
-            for folder in self.folder.glob("store-*"):
+            for folder in self.folder.glob(f"store-{'?' * _NAME_LENGTH}{self._suffix}"):
                 return RocksStore(folder)
         except StoreDamaged as error:
             log.warning("%s, and is built again from Kafka", error)
-            self.discard()
+        self.discard()
         try:
-            return RocksStore(self.folder / f"store-{uuid.uuid4().hex[:12]}")
+            return RocksStore(
+                self.folder / f"store-{uuid.uuid4().hex[:_NAME_LENGTH]}{self._suffix}"
+            )
         except StoreDamaged as error:
             raise SetupError(
                 f"{error}, though it is new: set CALLMESH_STATE_DIR to another disk"

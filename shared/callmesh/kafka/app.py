@@ -6,7 +6,7 @@ import faust
 from faust.app.base import BootStrategy
 
 from callmesh.core.state.directory import HEARTBEAT_SECONDS
-from callmesh.core.state.store import Store
+from callmesh.disk.rocks import RocksStore
 from callmesh.kafka.connection import Connection
 from callmesh.kafka.host import TICK_SECONDS, Fail, Host
 from callmesh.kafka.tables import Tables
@@ -26,7 +26,7 @@ class WorkerApp(HostedApp):
     def __init__(
         self,
         connection: Connection,
-        store: Store,
+        store: RocksStore,
         resources: Resources,
         monitor: Monitor,
         fail: Fail,

@@ -76,10 +76,11 @@ class Asking:
             self.up.clear()
             return {}
         key, reports, heard_at = query.call_id.encode(), {}, time.monotonic()
+        reader.wanted = lambda record: record.key == key
         pieces: dict[Home, list[Report]] = {}
         look_at = heard_at + _LOOK_SECONDS
         while waiting:
-            for report in _reports_in(reader.poll(), key):
+            for report in _reports_in(reader.poll()):
                 home, heard_at = Home(report.service, report.partition), time.monotonic()
                 if home not in waiting:  # the query was sent twice
                     continue
@@ -125,11 +126,10 @@ class Asking:
         return _joined(reports_for(query, home.service, table, with_secrets=True))
 
 
-def _reports_in(records: list[Record], key: bytes) -> Iterable[Report]:
+def _reports_in(records: list[Record]) -> Iterable[Report]:
     for record in records:
-        if record.key == key:
-            with suppress(ValueError):
-                yield Report.model_validate_json(record.value or b"")
+        with suppress(ValueError):
+            yield Report.model_validate_json(record.value or b"")
 
 
 def _joined(pieces: list[Report]) -> Report:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from callmesh.core.state.directory import Directory
-from callmesh.errors import BrokerUnreachable, SetupError
+from callmesh.errors import BrokerUnreachable, SetupError, StoreDown
 from callmesh.kafka import provision
 from callmesh.kafka.checkup_runs import check_runs
 from callmesh.kafka.clients import BAD_PROPERTY, Clients
 from callmesh.kafka.cluster import Cluster, TopicInfo
+from callmesh.kafka.encryption import check_as_client, check_store, users_of
 from callmesh.kafka.findings import Finding, some
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.negotiation import WANTED_REPLICAS, TopicPlan
@@ -35,13 +36,14 @@ def examine(settings: Settings, services: Sequence[Service]) -> Iterator[Finding
         "brokers": partial(_brokers, mesh),
         "topics": partial(_topics, mesh, services),
         "takeover": partial(_takeover, mesh.cluster),
+        "storage": partial(_storage, mesh),
         "capabilities": partial(_capabilities, mesh, services),
         "runs": partial(check_runs, mesh),
     }
     for name, check in checks.items():
         try:
             findings = list(check())
-        except (SetupError, BrokerUnreachable) as error:
+        except (SetupError, BrokerUnreachable, StoreDown) as error:
             findings = [_from_error(name, error)]
         yield from findings
         if name == "brokers" and findings[0].status == "problem":
@@ -163,6 +165,19 @@ def _takeover(cluster: Cluster) -> Iterator[Finding]:
         yield Finding("takeover", "warning", detail, "lower that on the brokers, to 1000")
     else:
         yield Finding("takeover", "ok", detail)
+
+
+def _storage(mesh: Inspector) -> Iterator[Finding]:
+    storage, directory = mesh.cluster.clients.storage, mesh.directory()
+    check_as_client(directory, storage)
+    check_store(directory, storage)
+    if storage.ring:
+        yield Finding("storage", "ok", f"values are encrypted with key {storage.ring.current.id}")
+    if storage.bucket and users_of(storage.bucket):
+        yield Finding("storage", "ok", f"big values go to {storage.bucket.url}")
+    elif storage.bucket:
+        detail = f"no worker of this namespace has used {storage.bucket.url}"
+        yield Finding("storage", "warning", detail, "give them the same CALLMESH_BLOBS")
 
 
 def _capabilities(mesh: Inspector, services: Sequence[Service]) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from callmesh.kafka.refusals import refusal_of
 from callmesh.protocol.limits import MAX_LETTER_BYTES
 from callmesh.protocol.records import Headers, Record
 from callmesh.settings import Settings
+from callmesh.storage.storage import Storage
 
 C = TypeVar("C")
 
@@ -58,8 +59,11 @@ _CONSUMER = {
 class Clients:
     """`owner` is a service's name, or "client". Group and transactional ids start with it."""
 
-    def __init__(self, settings: Settings, owner: str = "client") -> None:
+    def __init__(
+        self, settings: Settings, owner: str = "client", storage: Storage | None = None
+    ) -> None:
         self.settings = settings
+        self.storage = storage or Storage(settings)
         self.prefix = f"{settings.namespace}.{owner}"
         self._tokens = Tokens(settings, settings.oauth) if settings.oauth else None
 

@@ -43,6 +43,7 @@ class Committer:
         self._destinations = destinations
         self._outbox = outbox
         self._clients = clients
+        self._cipher = clients.storage.cipher
         self._timeout = clients.transaction_seconds
         self._new_producer(transactional_id)
         self._written_up_to: dict[Part, int] = {}
@@ -71,7 +72,12 @@ class Committer:
         outside_replies, more_substitutes = self._outbox.sort(batch.outside_replies)
         substitutes += more_substitutes
         records += [substitute.record for substitute in substitutes]
-        if not self._transact(records, batch, generation):
+        rows = batch.rows
+        if self._cipher.is_on:
+            seal = self._cipher.seal_value
+            records = list(map(self._cipher.seal, records))
+            rows = {row: value and seal(row[2].encode(), value) for row, value in rows.items()}
+        if not self._transact(records, rows, batch, generation):
             return {}
         # 5. A crash here loses these. Asking again gets the stored outcome.
         for record in outside_replies:
@@ -86,7 +92,9 @@ class Committer:
             self._new_producer()
         return self._written_up_to
 
-    def _transact(self, records: list[Record], batch: Transaction, generation: Any) -> bool:
+    def _transact(
+        self, records: list[Record], rows: Changes, batch: Transaction, generation: Any
+    ) -> bool:
         """False if only deleted inputs had offsets, so that nothing could be committed.
 
         That takes a worker with no partition of the service's own topics. It has no rows, and its
@@ -95,7 +103,7 @@ class Committer:
         offsets = batch.offsets
         while True:
             try:
-                self._write(records, batch.rows)
+                self._write(records, rows)
                 # As late as can be: Kafka's refusal of a deleted topic's offset takes the whole
                 # of the transaction's timeout, because librdkafka keeps trying.
                 deleted = self._topic_ids.deleted_among(offsets)

@@ -11,7 +11,7 @@ from callmesh.core.node.pulse import Pulse
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.world import Layout
 from callmesh.errors import BrokerUnreachable, SetupError
-from callmesh.kafka import provision
+from callmesh.kafka import encryption, provision
 from callmesh.kafka.acls import Acl, history_needs, own_needs
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.cluster import Cluster, TopicInfo
@@ -21,13 +21,15 @@ from callmesh.kafka.outbox import Outbox
 from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.kafka.refusals import denied
 from callmesh.kafka.schemas.formats import Formats
-from callmesh.kafka.sender import Sender
+from callmesh.kafka.sender import Sender, send_once
 from callmesh.kafka.topic_ids import TopicIds
 from callmesh.protocol.names import LANES, Lane
 from callmesh.protocol.records import Record, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 from callmesh.service import Service
 from callmesh.settings import Settings
+from callmesh.storage.cipher import LETTER_OVERHEAD_BYTES
+from callmesh.storage.storage import Storage
 
 log = logging.getLogger("callmesh.worker")
 
@@ -54,10 +56,13 @@ def wait_for_cluster(clients: Clients, seconds: float | None) -> Cluster:
 class Connection:
     """Blocks while it is made."""
 
-    def __init__(self, service: Service, settings: Settings, wait_seconds: float | None) -> None:
+    def __init__(
+        self, service: Service, settings: Settings, storage: Storage, wait_seconds: float | None
+    ) -> None:
         self.service = service
         self.settings = settings
-        self.clients = Clients(settings, service.name)
+        self.clients = Clients(settings, service.name, storage)
+        self.storage = storage
         self.cluster = cluster = wait_for_cluster(self.clients, wait_seconds)
         topics = settings.topics
         shared = topics.registry, topics.events, topics.client_replies, topics.dlq
@@ -74,6 +79,9 @@ class Connection:
         )
         self.registry = Reader(cluster, from_beginning(cluster, settings.topics.registry))
         self._read_registry()
+        self._agree_on_storage(found[topics.registry])
+        agreed = self.directory.encryption
+        overhead = LETTER_OVERHEAD_BYTES if agreed else 0
         self.formats = Formats(service, settings, self.directory.registrations.values())
         ours = (e for e in self.directory.registrations.values() if e.service == service.name)
         self.layout = Layout(
@@ -83,11 +91,14 @@ class Connection:
             event_partitions=found[settings.topics.events].partitions,
             worker_id=uuid.uuid4().hex[:8],
             input_topic_ids={topic: found[topic].id for topic in self.inputs},
-            max_letter_bytes=provision.check(cluster, service, found),
+            max_letter_bytes=provision.check(cluster, service, found) - overhead,
             duplicate_window=settings.duplicate_window,
             outside_reply_topics=settings.reply_topics,
             secrets=settings.secrets(),
             salt=uuid.uuid4().hex,
+            has_store=storage.blobs is not None,
+            ring_digest=storage.ring.digest if storage.ring else None,
+            has_plain_ids=agreed is None or agreed.has_plain_ids,
         )
         read = [*map(self.topic, LANES), topics.registry, *self.inputs]
         read += [self.topic("history")] if self.has_history else []
@@ -163,6 +174,24 @@ class Connection:
         for record in self.registry.catch_up():
             self.directory.apply(record)
         self.directory.notice_silence()
+
+    def _agree_on_storage(self, registry: TopicInfo) -> None:
+        directory, storage = self.directory, self.storage
+        encryption.check_ring(directory, storage)
+        has_subjects = any(workflow.subject for workflow in self.service._newest_workflows())
+        topics = [self.topic("state"), *provision.output_topics(self.service, self.settings)]
+        needs_keys = has_subjects and storage.data_keys is not None
+        mesh = encryption.mesh_id(registry.id)
+        encryption.join_store(directory, storage, mesh, topics, needs_keys=needs_keys)
+        # Again, as another worker's may have come after ours, with another ring or less in it.
+        while entry := encryption.announcement(directory, storage, has_subjects=has_subjects):
+            send_once(self.clients, [Record(registry.name, 0, entry.key.encode(), entry.encode())])
+            self._read_registry()
+            encryption.check_ring(directory, storage)
+        if has_subjects and storage.ring and not needs_keys:
+            log.warning(
+                "without CALLMESH_BLOBS, `callmesh erase` will not reach this service's runs"
+            )
 
     def _origins(self, found: Mapping[str, TopicInfo]) -> dict[str, InputOrigin]:
         """Kept in the registry, because Kafka deletes a topic's offsets with the topic."""

@@ -12,17 +12,20 @@ from typing import NoReturn
 from callmesh.core.node.node import Node, Transaction
 from callmesh.core.serving.ownership import HistoryNeeded
 from callmesh.core.state.directory import Directory
-from callmesh.core.state.observations import Census, Counted, Notice
-from callmesh.core.state.store import Store
+from callmesh.core.state.observations import Census, Counted
 from callmesh.core.state.table import Part, Table
-from callmesh.disk.rocks import DiskFull
-from callmesh.errors import BrokerUnreachable
+from callmesh.core.state.transfers import Transferred
+from callmesh.core.state.world import notice_of
+from callmesh.disk.rocks import DiskFull, RocksStore
+from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.connection import Connection
+from callmesh.kafka.encryption import check_ring
 from callmesh.kafka.input_stage import InputStage
 from callmesh.kafka.membership import Assignment
 from callmesh.kafka.recovery import Recoveries, cause_of
 from callmesh.kafka.restore import Survey, read_changelogs
 from callmesh.kafka.sender import Receipt
+from callmesh.kafka.storage_work import StorageWork
 from callmesh.kafka.writer import Abandoned, Writer
 from callmesh.monitoring.monitor import Monitor
 from callmesh.protocol.events import Draft, event_records
@@ -54,7 +57,7 @@ class Host:
     def __init__(
         self,
         connection: Connection,
-        store: Store,
+        store: RocksStore,
         resources: Resources,
         monitor: Monitor,
         fail: Fail,
@@ -63,7 +66,9 @@ class Host:
         self.connection = connection
         self.fail = fail
         self.on_recovery: Callable[[], None] = lambda: None
-        table = Table(store, has_history=connection.has_history)
+        storage = connection.storage
+        self.storage_work = StorageWork(storage, self._on_transferred, store.purge, fail)
+        table = Table(storage.sealed(store), has_history=connection.has_history)
         self.node = Node(
             connection.service,
             connection.layout,
@@ -81,6 +86,7 @@ class Host:
             self._on_relayed,
             self._on_steps,
             monitor.enter if monitor.is_tracing else None,
+            storage.blobs,
         )
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()  # not that of a handler which wakes the core
@@ -144,6 +150,10 @@ class Host:
     def on_registry(self, records: list[Record]) -> None:
         if self.connection.pulse.follow(records, time.monotonic()):
             self.node.on_directory_change()
+            try:
+                check_ring(self._directory, self.connection.storage)
+            except SetupError as error:
+                self.fail(error)
         self.wake()
 
     def _on_finished(self, execution: str, outcomes: list[Outcome]) -> None:
@@ -152,6 +162,10 @@ class Host:
 
     def _on_steps(self, execution: str, steps: list[StepRow]) -> None:
         self.node.on_steps(execution, steps)
+        self.wake()
+
+    def _on_transferred(self, number: int, result: Transferred) -> None:
+        self.node.on_transferred(number, result)
         self.wake()
 
     def _relay(self) -> None:
@@ -337,9 +351,11 @@ class Host:
 
     def _carry_out(self) -> None:
         effects, connection = self.node.take_effects(), self.connection
+        self.storage_work.carry_out(effects)
         connection.sender.send_and_forget(effects.announcements)
+        lacks_keys = connection.storage.cipher.keys_to_seal(each.value for each in effects.eager)
         for record in effects.eager:
-            known = connection.destinations.is_known(record)
+            known = connection.destinations.is_known(record) and not lacks_keys
             if not (known and connection.sender.send_counted(record, self._eager)):
                 self.node.send_in_transaction([record])
         for begin in effects.begin:
@@ -387,7 +403,7 @@ class Host:
 
     def _on_letter(self, letter: DeadLetter) -> None:
         """Called from the committer's thread, or a sender's."""
-        warn(Notice(f"dead letter {letter.id}: {letter.failure.message}"))
+        warn(notice_of(letter))
         counted = Counted("dead_letters", letter.capability)
         self._loop.call_soon_threadsafe(self.monitor.observe, [counted])
 
@@ -431,6 +447,10 @@ class Host:
         self._forget_commit_time()
         self.wake()
         written_up_to: dict[Part, int] = {}
+        assignment = self._assignment
+        await self.storage_work.prepare(transaction)
+        if self._assignment is not assignment:
+            raise Abandoned
         if self._assignment is not None and transaction.offsets:
             began, generation = time.monotonic(), self._assignment.generation
             written_up_to = await self._writer.write(transaction, eager, generation)

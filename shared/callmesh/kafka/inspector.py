@@ -22,6 +22,7 @@ from callmesh.kafka import finding
 from callmesh.kafka.asking import Asking
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.destinations import partitions_of
+from callmesh.kafka.encryption import check_as_client
 from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
 from callmesh.protocol.events import SIDE_KINDS, Event
@@ -50,6 +51,7 @@ class Located:
     capability: str
     call_id: str
     view: RunView | None = None
+    data_key: str | None = None  # for a message to it
 
 
 class Inspector:
@@ -84,6 +86,7 @@ class Inspector:
 
     def asking(self) -> closing[Asking]:
         directory = self._registry()
+        check_as_client(directory, self.cluster.clients.storage)
         answering = {name for name, answers in directory.answering.items() if answers}
         up = answering - directory.silent - self._without_workers(answering)
         return closing(Asking(self.cluster, self.services(), up, self._without_workers))
@@ -128,9 +131,9 @@ class Inspector:
         self, starts: dict[Place, int], journals: bool, only: bytes
     ) -> defaultdict[tuple[str, int], dict[str, bytes]]:
         tables: defaultdict[tuple[str, int], dict[str, bytes]] = defaultdict(dict)
-        for record in read_all(self.cluster, starts):
+        for record in read_all(self.cluster, starts, lambda r: (r.key or b"").startswith(only)):
             key, value = record.key or b"", record.value
-            if key.startswith(only) and (owner := self.topics.split(record.topic)):
+            if owner := self.topics.split(record.topic):
                 if value and not journals and key.startswith(b"entry/"):
                     value = b""  # that it exists is all that a status needs
                 apply_change(tables[owner[0], record.partition or 0], key, value)
@@ -156,7 +159,10 @@ class Inspector:
             with self.asking() as asking:  # a request may have left the queue meanwhile
                 views = _by_id(asking, call_id, capability)
         found |= {
-            v.capability: Located(v.service, v.partition, v.capability, v.id, v) for v in views
+            v.capability: Located(
+                v.service, v.partition, v.capability, v.id, v, v.row.request.data_key
+            )
+            for v in views
         }
         if not found:
             raise LookupError(
@@ -173,7 +179,8 @@ class Inspector:
         while True:
             changelogs = self._changelogs(place.service)
             # From before the question, so that an end which the answer lacks is yet to be read.
-            with closing(Reader(self.cluster, self.cluster.ends(changelogs))) as reader:
+            ends = self.cluster.ends(changelogs)
+            with closing(Reader(self.cluster, ends, wanted=lambda r: r.key in keys)) as reader:
                 with self.asking() as asking:
                     views = _by_id(asking, place.call_id, place.capability)
                     if any(view.is_masked for view in views):  # only the topics have its secrets
@@ -183,7 +190,7 @@ class Inspector:
                 check_at = time.monotonic() + _TOPICS_CHECK_SECONDS
                 while True:
                     yield next((row for row in rows if row.outcome), None)
-                    values = (r.value for r in reader.poll() if r.key in keys and r.value)
+                    values = (r.value for r in reader.poll() if r.value)
                     decoded = (decode_row(quote(place.call_id), value) for value in values)
                     rows = [row for row in decoded if isinstance(row, RunRow | JobRow)]
                     if not rows and time.monotonic() > check_at:
@@ -205,10 +212,10 @@ class Inspector:
     ) -> Reader:
         topic = self.topics.events
         place = Place(topic, partition_of(root, self.cluster.describe([topic])[topic].partitions))
-        if since is None:
-            return Reader(self.cluster, {place: BEGINNING}, lasting=lasting)
-        starts = self.cluster.offsets_since([place], since - margin)
-        return Reader(self.cluster, starts, lasting=lasting)
+        starts, key = {place: BEGINNING}, root.encode()
+        if since is not None:
+            starts = self.cluster.offsets_since([place], since - margin)
+        return Reader(self.cluster, starts, lasting=lasting, wanted=lambda r: r.key == key)
 
     def events(self, root: str, since: float | None = None) -> list[Event]:
         events = []
@@ -229,8 +236,8 @@ class Inspector:
         root, stop_at = row.request.root_id, (row.ended_at or math.inf) + margin
         with closing(self.event_reader(root, row.accepted_at, margin, lasting=False)) as reader:
             while not reader.caught_up:
-                events += events_of(root, records := reader.poll())
-                if records and min(record.timestamp for record in records) > stop_at:
+                events += events_of(root, reader.poll())
+                if reader.written_at > stop_at:
                     break
         return events
 
@@ -274,12 +281,10 @@ class Inspector:
             group = f"{self.topics.namespace}.{service}"
             starts |= places | self.cluster.committed(group, list(places))
             owners[topic] = service
-        for record in read_all(self.cluster, starts):
-            request = message_in(record.value) if record.key == call_id.encode() else None
-            if isinstance(request, Request):
-                yield Located(
-                    owners[record.topic], record.partition or 0, request.capability, call_id
-                )
+        for record in read_all(self.cluster, starts, lambda r: r.key == call_id.encode()):
+            if isinstance(request := message_in(record.value), Request):
+                home = owners[record.topic], record.partition or 0
+                yield Located(*home, request.capability, call_id, data_key=request.data_key)
 
 
 def _by_id(asking: Asking, call_id: str, capability: str | None) -> list[RunView]:

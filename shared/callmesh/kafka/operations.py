@@ -48,7 +48,7 @@ def write_in_groups(
         for batch in _batches(groups):
             producer.begin_transaction()
             for record in (record for group in batch for record in group.records):
-                produce(producer, record)
+                produce(producer, clients.storage.cipher.seal(record))
             if offsets := {p: commit for group in batch for p, commit in group.offsets.items()}:
                 with closing(clients.reader(lasting=False)) as outsider:
                     wanted = [TopicPartition(*place, *commit) for place, commit in offsets.items()]

@@ -7,11 +7,13 @@ from contextlib import closing
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Message, TopicPartition
 
-from callmesh.errors import BrokerUnreachable, SetupError
+from callmesh.errors import BrokerUnreachable, SetupError, StoreDown
 from callmesh.kafka.clients import record_of
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.refusals import denied, is_denial
+from callmesh.protocol.erasure import leaves_nothing
 from callmesh.protocol.records import Place, Record
+from callmesh.storage import outage
 
 BEGINNING = OFFSET_BEGINNING
 _POLL_RECORDS = 500
@@ -44,10 +46,24 @@ def raise_if_lasting(message: Message, error: KafkaError, group: str) -> None:
 class Reader:
     """`caught_up` turns true once it has read all that existed when it was made.
 
-    A `lasting` reader is one that goes on after that.
+    A `lasting` reader is one that goes on after that. It decrypts, unless asked for records
+    `sealed`, and waits for a blob store that has their keys. Those that are not `wanted` are left
+    out, which spares it their keys. So are messages that have been erased.
     """
 
-    def __init__(self, cluster: Cluster, starts: Mapping[Place, int], *, lasting: bool = True):
+    def __init__(
+        self,
+        cluster: Cluster,
+        starts: Mapping[Place, int],
+        *,
+        lasting: bool = True,
+        sealed: bool = False,
+        wanted: Callable[[Record], bool] | None = None,
+    ):
+        self.wanted = wanted
+        self.written_at = 0.0  # of the oldest record in the last poll that had any, wanted or not
+        self._cipher = None if sealed else cluster.clients.storage.cipher
+        self._unopened: list[Message] = []
         self._brokers, self._group = cluster.settings.brokers, cluster.clients.prefix
         # Left to librdkafka, finding a beginning takes half a second.
         starts = {**starts, **cluster.beginnings(p for p in starts if starts[p] == BEGINNING)}
@@ -73,12 +89,17 @@ class Reader:
 
     def poll(self, seconds: float = 0.1) -> list[Record]:
         with self._lock:
-            messages = poll(self._consumer, seconds)
-        records = []
+            messages, self._unopened = self._unopened or poll(self._consumer, seconds), []
+        try:
+            records = self._opened([record_of(each) for each in messages if each.error() is None])
+        except StoreDown as down:
+            outage.report(down)
+            time.sleep(outage.RETRY_SECONDS)
+            self._unopened, self._progress_at = messages, time.monotonic()
+            return []
         for message in messages:
             error, reached = message.error(), message.offset() or 0
             if error is None:
-                records.append(record_of(message))
                 reached += 1
             elif error.code() != KafkaError._PARTITION_EOF:
                 raise_if_lasting(message, error, self._group)
@@ -103,6 +124,17 @@ class Reader:
         with self._lock:
             self._consumer.close()
 
+    def _opened(self, records: list[Record]) -> list[Record]:
+        self.written_at = min((record.timestamp for record in records), default=self.written_at)
+        records = list(filter(self.wanted, records)) if self.wanted else records
+        if self._cipher is None:
+            return records
+        return [
+            record
+            for record in self._cipher.open_all(records)
+            if not leaves_nothing(record) or record.topic.endswith((".state", ".history"))
+        ]
+
     def _aim_at_ends(self) -> None:
         ends = self._cluster.ends(self.reached).items()
         self._behind = {place: end for place, end in ends if end > self.reached[place]}
@@ -116,9 +148,11 @@ class Reader:
                 del self._behind[place]
 
 
-def read_all(cluster: Cluster, starts: Mapping[Place, int]) -> Iterator[Record]:
+def read_all(
+    cluster: Cluster, starts: Mapping[Place, int], wanted: Callable[[Record], bool] | None = None
+) -> Iterator[Record]:
     if starts:
-        with closing(Reader(cluster, starts, lasting=False)) as reader:
+        with closing(Reader(cluster, starts, lasting=False, wanted=wanted)) as reader:
             while not reader.caught_up:
                 yield from reader.poll()
 

@@ -20,7 +20,7 @@ class Replica:
         self._cluster = cluster
         self._history_topic: str | None = cluster.settings.topics.of(service, "history")
         self._slot = Slot(cluster.settings.state_dir, "replica", empty=True)
-        self.table = Table(self._slot.store, has_history=True)
+        self.table = Table(cluster.clients.storage.sealed(self._slot.store), has_history=True)
         starts = state_starts(cluster, service)
         for place in starts:
             self._begin("history", place.partition, 0, 0)

@@ -18,6 +18,7 @@ from callmesh.core.resizing.rows import Change
 from callmesh.core.state.table import Table
 from callmesh.errors import SetupError
 from callmesh.kafka.clients import Clients
+from callmesh.kafka.encryption import check_as_client
 from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.operations import Group, write_in_groups
 from callmesh.kafka.reader import from_beginning, read_all
@@ -43,7 +44,7 @@ class Resizer:
     def __init__(self, mesh: Inspector, service: str, partitions: int) -> None:
         self._cluster, self._topics = mesh.cluster, mesh.topics
         self._service = service
-        self._clients = Clients(mesh.cluster.settings, service)
+        self._clients = Clients(mesh.cluster.settings, service, mesh.cluster.clients.storage)
         self._names = [self._topics.of(service, lane) for lane in get_args(Lane)]
         self._found = self._cluster.describe(self._names)
         if self._topics.of(service, "state") not in self._found:
@@ -53,6 +54,7 @@ class Resizer:
                 f"{missing[0]} does not exist: run `callmesh topics provision --upgrade`"
             )
         self._directory = directory = mesh.directory()
+        check_as_client(directory, self._clients.storage)
         self._offers = [e for e in directory.registrations.values() if e.service == service]
         self._after = partitions
 

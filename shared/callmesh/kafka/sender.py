@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
@@ -65,6 +66,7 @@ class Sender:
         self, clients: Clients, linger_ms: int = 1, *, idempotent: bool = True, prompt: bool = True
     ) -> None:
         self._producer = clients.producer(linger_ms, idempotent=idempotent)
+        self._cipher = clients.storage.cipher
         self._is_prompt = prompt
         self._lost, self._warned_at = 0, -math.inf
         self._closing = threading.Event()
@@ -74,7 +76,8 @@ class Sender:
     def send(self, record: Record, on_report: Callable[[Exception | None], None]) -> bool:
         """False if the queue is full. Otherwise `on_report` is called once, from a thread."""
         try:
-            produce(self._producer, record, lambda error, _: on_report(_explain(error, record)))
+            sealed = self._cipher.seal(record)
+            produce(self._producer, sealed, lambda error, _: on_report(_explain(error, record)))
         except BufferError:
             return False
         except KafkaException as error:
@@ -83,19 +86,26 @@ class Sender:
 
     def send_and_forget(self, records: Sequence[Record]) -> None:
         """For events and heartbeats, on which no work depends. Only the last one is watched."""
+        cipher = self._cipher
+        if not (lacking := cipher.keys_to_seal(record.value for record in records)):
+            self._send_unwatched(records)
+        elif not cipher.after_fetching(lacking, partial(self._send_unwatched, records)):
+            self._note_loss(records[0].topic, "its data key could not be had in time")
+
+    def _send_unwatched(self, records: Sequence[Record]) -> None:
         for record in records:
             try:
-                is_last = record is records[-1]
-                produce(self._producer, record, self._on_forgotten_report if is_last else None)
+                on_report = self._on_forgotten_report if record is records[-1] else None
+                produce(self._producer, self._cipher.seal(record), on_report)
             except (BufferError, KafkaException) as error:
                 self._note_loss(record.topic, str(error))
 
     def send_counted(self, record: Record, receipt: Receipt) -> bool:
         """False if the queue is full."""
-        receipt.serve = self._producer.poll
+        receipt.serve, sealed = self._producer.poll, self._cipher.seal(record)
         receipt.outstanding.append(None)
         try:
-            produce(self._producer, record, receipt.on_report)
+            produce(self._producer, sealed, receipt.on_report)
         except BufferError:
             receipt.outstanding.pop()
             return False

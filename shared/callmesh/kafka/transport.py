@@ -108,7 +108,8 @@ class Consumer(base.Consumer):
             if self._leaving:
                 return
             if polled.messages:
-                await self._hand_over(list(map(record_of, polled.messages)))
+                records = list(map(record_of, polled.messages))
+                await self._hand_over(await host.storage_work.opened(records))
             if polled.messages or polled.at_end:
                 host.on_polled(polled.at_end)
             while not (host.node.wants_records or self._leaving or self._interrupted):  # noqa: ASYNC110

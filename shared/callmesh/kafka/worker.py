@@ -28,9 +28,11 @@ from callmesh.kafka.watchdog import LoopBlocked, Watchdog
 from callmesh.monitoring.monitor import Monitor
 from callmesh.protocol.records import TopicChanged
 from callmesh.protocol.rows import UnreadableRow
+from callmesh.runtime.logs import conceal_users_text
 from callmesh.runtime.resources import open_resources
 from callmesh.service import Service
 from callmesh.settings import Settings
+from callmesh.storage.storage import Storage
 
 log = logging.getLogger("callmesh.worker")
 
@@ -86,10 +88,12 @@ class Worker:
         if self._restarts:
             time.sleep(min(0.1 * 2 ** min(self._restarts, 10), _MAX_BACKOFF_SECONDS))
         try:
-            self._slot = Slot(
-                self._settings.state_dir, f"{self._settings.namespace}.{self._service.name}"
-            )
-            connection = Connection(self._service, self._settings, self._wait_for_broker)
+            settings, storage = self._settings, Storage(self._settings)
+            if storage.ring:
+                conceal_users_text()
+            group = f"{settings.namespace}.{self._service.name}"
+            self._slot = Slot(settings.state_dir, group, storage.local_key_id)
+            connection = Connection(self._service, settings, storage, self._wait_for_broker)
         except (BrokerUnreachable, KafkaException, SetupError) as error:
             if self._wait_for_broker is not None and isinstance(error, BrokerUnreachable):
                 raise

@@ -8,12 +8,21 @@ from typing import Literal
 
 from pydantic import Field
 
-from callmesh.protocol.base import CapabilityName, Count, ErrorText, Id, Part, Time, Versioned
+from callmesh.protocol.base import (
+    CapabilityName,
+    Count,
+    Digest,
+    ErrorText,
+    Id,
+    Part,
+    Time,
+    Versioned,
+)
 from callmesh.protocol.records import Headers, Record
 
 ACTION_HEADER = "callmesh_action"
 RECEIPT = "receipt"  # an event's kind
-OUTCOME = "outcome"  # an audit record's action
+OUTCOME, ERASE = "outcome", "erase"  # audit records' actions
 
 
 class Audit(Versioned):
@@ -27,12 +36,15 @@ class Audit(Versioned):
     by: str
     action: str
     capability: str | None = None
-    subject: str | None = Field(default=None, description="The id of a run, question or letter")
+    subject: str | None = Field(
+        default=None, description="The id of a run, question or letter, or a subject's digest"
+    )
     detail: ErrorText | None = None
     id: Id | None = Field(default=None, description="Absent if 0.1.0 wrote it")
     key: Id | None = Field(default=None, description="The request's idempotency key")
     receipts: Count | None = Field(default=None, description="How many workers' receipts it needs")
     refused: bool | None = Field(default=None, description="Of an outcome. `detail` says why.")
+    data_keys: list[Digest] | None = Field(default=None, description="Those that `erase` deletes")
 
 
 class ActionTag(Part):

@@ -75,6 +75,8 @@ def draft_event(request: Request, kind: str, service: str, at: float, **details:
         "attempt": request.attempt,
         "sequence": 0,
     }
+    if request.data_key is not None:  # second, as in a message
+        event = {"v": 1, "data_key": request.data_key} | event
     if request.parent is not None:
         event["parent"] = request.parent
     if request.key is not None:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from callmesh.protocol.base import Part, Time, Traceback, Versioned
 from callmesh.protocol.messages import Failure
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Record, without_header
 from callmesh.protocol.secrets import FieldNames
 
 DEAD_LETTER_HEADER = "callmesh_deadLetter"
@@ -57,8 +57,7 @@ class DeadLetter(Versioned):
 
 
 def without_letter(record: Record) -> Record:
-    headers = [header for header in record.headers if header[0] != DEAD_LETTER_HEADER]
-    return record._replace(headers=headers)
+    return without_header(record, DEAD_LETTER_HEADER)
 
 
 class Handled(Versioned):

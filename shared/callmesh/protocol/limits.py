@@ -6,6 +6,9 @@ MAX_RECORD_BYTES = 1_000_000
 MAX_LETTER_BYTES = 4_000_000
 # An input, output, signal or memory, as JSON. The rest of a record is left to its envelope.
 MAX_VALUE_BYTES = 900_000
+MAX_BIG_VALUE_BYTES = 256 * 2**20  # with a blob store
+# A worker's runs take no more big values while they are busy with so much. Nor do its agents.
+MAX_BIG_BYTES_AT_ONCE = 128 * 2**20
 MAX_NESTING = 100
 MAX_ID_LENGTH = 256
 MAX_KEY_LENGTH = 1024
@@ -33,6 +36,7 @@ MAX_DEADLOCK_LENGTH = 128
 MAX_RUNS_PER_QUERY = 500
 MAX_CALLS_PER_LEASE = 500
 MAX_LIVES_TOLD = 64
+MAX_KEYS_PER_ERASURE = 500  # in one message
 
 # An agent's steps, in one call.
 MAX_STEPS = 10_000

@@ -26,13 +26,23 @@ from callmesh.protocol.limits import (
     MAX_CALLS_PER_LEASE,
     MAX_DEADLOCK_LENGTH,
     MAX_EVENT_TEXT_BYTES,
+    MAX_KEYS_PER_ERASURE,
     MAX_RELAYED_EVENTS,
     MAX_RUNS_PER_QUERY,
     MAX_STEPS_PER_MESSAGE,
 )
+from callmesh.protocol.records import CANNOT_BE_OPENED, SEALED
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, redacted, secrets_in
-from callmesh.protocol.slotted import Remembered, Stored, adapter_of, checked, field, slotted
+from callmesh.protocol.slotted import (
+    Erasable,
+    Remembered,
+    Stored,
+    adapter_of,
+    checked,
+    field,
+    slotted,
+)
 from callmesh.protocol.steps import StepRow
 from callmesh.protocol.values import BadValue, Json, parse_value
 
@@ -123,10 +133,11 @@ class Source(Part):
         default=None, description="The record's identity. Absent if only its parsed value counted."
     )
     counted: bool = Field(default=False, description="Another partition has noted its offset")
+    keyed: Literal[True] | None = Field(default=None, description="`run_id` is a keyed digest")
 
 
 @slotted
-class Addressed(Stored):
+class Addressed(Erasable):
     """A message about one call. An id is unique within its capability."""
 
     __slots__ = ()
@@ -179,6 +190,10 @@ class Request(Attempted):
     key: Key | None = field(default=None, description="Set by the service, for a keyed workflow")
     source: Source | None = None
     secrets: SecretFields | None = None
+    has_subject: bool | None = field(
+        default=None, description="Set by the service, once it has asked the workflow's `subject`"
+    )
+    erased: Literal[True] | None = field(default=None, description="Its values are gone")
     _json: Remembered = field(default=None, init=False)
 
     def encode(self) -> bytes:
@@ -198,6 +213,7 @@ class Request(Attempted):
     def without_input(self) -> "Request":
         # Every call ends with this, and `replace` is several times slower.
         return Request(
+            data_key=self.data_key,
             capability=self.capability,
             call_id=self.call_id,
             revision=self.revision,
@@ -214,6 +230,8 @@ class Request(Attempted):
             key=self.key,
             source=self.source,
             secrets=self.secrets,
+            has_subject=self.has_subject,
+            erased=self.erased,
         )
 
     @property
@@ -246,7 +264,7 @@ class Request(Attempted):
 
 
 @slotted
-class Reply(Attempted, Outcome):
+class Reply(Outcome, Attempted):
     type: Literal["reply"] = "reply"
     secret: Literal[True] | None = field(default=None, description="The output holds a secret")
     early_events: AgentEvents | None = field(
@@ -256,6 +274,7 @@ class Reply(Attempted, Outcome):
     @classmethod
     def to(cls, request: Request, outcome: Outcome, events: AgentEvents | None = None) -> "Reply":
         reply = cls(
+            data_key=request.data_key,
             capability=request.capability,
             call_id=request.call_id,
             revision=request.revision,
@@ -473,7 +492,7 @@ class Lease(Stored):
 
 
 @checked
-class Handback(Stored):
+class Handback(Erasable):
     """Gives a partition's owner the end of a call that was leased."""
 
     type: Literal["handback"] = "handback"
@@ -484,7 +503,7 @@ class Handback(Stored):
 
 
 @slotted
-class StepsTaken(Stored):
+class StepsTaken(Erasable):
     """Gives a partition's owner the next steps of a call that is leased. It renews the lease."""
 
     type: Literal["steps"] = "steps"
@@ -498,6 +517,14 @@ class Tick(Stored):
 
     type: Literal["tick"] = "tick"
     id: Id
+
+
+@checked
+class Erase(Stored):
+    """These data keys are gone. Every partition ends their work, and deletes their rows."""
+
+    type: Literal["erase"] = "erase"
+    data_keys: list[Digest] = field(max_length=MAX_KEYS_PER_ERASURE)
 
 
 AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
@@ -516,6 +543,7 @@ Message = (
     | Handback
     | StepsTaken
     | Tick
+    | Erase
 )
 
 
@@ -535,6 +563,8 @@ def message_adapter() -> TypeAdapter[Message]:
 def decode_message(value: bytes | None) -> Message:
     if not value:
         raise BadValue("the message is empty")
+    if value.startswith(SEALED):
+        raise BadValue(f"the message {CANNOT_BE_OPENED}")
     return parse_value(message_adapter(), value, "the message")
 
 

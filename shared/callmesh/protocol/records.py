@@ -9,6 +9,9 @@ Headers = Sequence[tuple[str, bytes | None]]
 _RECORD_OVERHEAD = 128
 _HEADER_OVERHEAD = 10
 
+SEALED = b"\xcaCM1"  # begins an encrypted value. No JSON or UTF-8 can begin so.
+CANNOT_BE_OPENED = "cannot be decrypted: it is altered, or its data key is not in the blob store"
+
 
 class TopicChanged(Exception):
     """A topic was grown, compacted too soon, or deleted, under a running worker."""
@@ -46,3 +49,7 @@ class Record(NamedTuple):
         for name, value in headers:
             size += _HEADER_OVERHEAD + len(name.encode()) + len(value or b"")
         return size
+
+
+def without_header(record: Record, name: str) -> Record:
+    return record._replace(headers=[header for header in record.headers if header[0] != name])

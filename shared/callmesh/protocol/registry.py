@@ -40,6 +40,9 @@ class Registration(Versioned):
         description="Before any resize. Keyed requests still enter by this count.",
     )
     beside_workflows: bool = Field(default=False, description="The service also has workflows")
+    has_subject: Literal[True] | None = Field(
+        default=None, description="A client must give its request a data key of its own"
+    )
     approval: str | None = Field(default=None, description="The queue that approves each call")
     read_only: Literal[True] | None = Field(
         default=None, description="A run may send its request before its own commit"
@@ -190,7 +193,21 @@ class StepsKept(Versioned):
         return f"steps_kept/{self.service}"
 
 
-RegistryEntry = Registration | Heartbeat | Pause | Condition | Recall | StepsKept
+class Encryption(Versioned):
+    """The namespace is encrypted. Whoever has no ring, or another, must stop."""
+
+    type: Literal["encryption"] = "encryption"
+    ring: Id = Field(description="A digest that stays the same when its keys rotate")
+    has_plain_ids: bool = Field(description="It had runs before, whose ids are not keyed")
+    has_data_keys: bool = Field(description="Some records are under keys in the blob store")
+
+    @property
+    def key(self) -> str:
+        """Workers that start together each write one, and none may take back the data keys."""
+        return "encryption/data-keys" if self.has_data_keys else "encryption/ring"
+
+
+RegistryEntry = Registration | Heartbeat | Pause | Condition | Recall | StepsKept | Encryption
 
 
 @cache

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from callmesh.protocol.base import Part, Versioned
+from callmesh.protocol.base import Digest, Part, Versioned
 from callmesh.protocol.lifecycles import CallState
 from callmesh.protocol.messages import RunStatus
 from callmesh.protocol.rows import JobRow, RunRow
@@ -48,6 +48,7 @@ class Standing(Part):
 
 
 class Report(Versioned):
+    data_key: Digest | None = Field(default=None, description="Of all that it has found")
     type: Literal["report"] = "report"
     query_id: str
     service: str

@@ -24,9 +24,10 @@ from callmesh.protocol.messages import (
     Turn,
 )
 from callmesh.protocol.names import Lane
+from callmesh.protocol.records import CANNOT_BE_OPENED, SEALED
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.secrets import FieldNames
-from callmesh.protocol.slotted import Remembered, Stored, checked, field, slotted
+from callmesh.protocol.slotted import Erasable, Remembered, Stored, checked, field, slotted
 from callmesh.protocol.steps import ConversationRow, StepRow
 from callmesh.protocol.values import explain
 
@@ -45,7 +46,7 @@ def entry_key(run_key: str, number: int) -> str:
 
 
 @slotted
-class Expiring(Stored):
+class Expiring(Erasable):
     expires_at: Time | None = None
 
 
@@ -102,6 +103,7 @@ class WorkRow(Expiring):
         return self.accepted_at
 
     def encode(self) -> bytes:
+        self.data_key = self.request.data_key
         if (outcome := self.outcome) and outcome.failure is None:
             return self._encode_around(outcome, "output", outcome._json)
         return self._encode_around(self.request, "input", self.request._json)
@@ -226,7 +228,7 @@ class Reaction:
 
 
 @slotted
-class EntryRow(Stored):
+class EntryRow(Erasable):
     """One entry of a run's journal. Key: `entry/<capability>/<run id>/<number>`."""
 
     type: Literal["entry"] = "entry"
@@ -272,7 +274,7 @@ class LocalJob:
 
 
 @slotted
-class CallRow(Stored):
+class CallRow(Erasable):
     """An open call of a run. Key: `call/<call id>`."""
 
     type: Literal["call"] = "call"
@@ -304,11 +306,12 @@ class CallRow(Stored):
     )
 
     def encode(self) -> bytes:
+        self.data_key = self.request.data_key
         return self._encode_around(self.request, "input", self.request._json)
 
 
 @slotted
-class DetachedRow(Stored):
+class DetachedRow(Erasable):
     """A call that outlives its caller, until someone serves it. Key: `detached/<cap>/<id>`."""
 
     type: Literal["detached"] = "detached"
@@ -416,12 +419,12 @@ class OwnerRow(Stored):
 
 
 @slotted
-class DeferredRow(Stored):
+class DeferredRow(Erasable):
     """A message that waits for the history to be read. Key: `deferred/<its place in line>`."""
 
     v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
-    type: Literal["deferred"] = "deferred"
     message: Annotated[Deferrable, Field(discriminator="type")]
+    type: Literal["deferred"] = "deferred"
     lane: Lane
     reply_to: ReplyAddress | None = None
     traceparent: str | None = None
@@ -429,6 +432,9 @@ class DeferredRow(Stored):
     partition: int = field(description="With `offset` and `written_at`, where it was read")
     offset: int
     written_at: Time
+    unopened: Literal[True] | None = field(
+        default=None, description="It waits for a big input instead: its own, or an earlier one's"
+    )
 
 
 @slotted
@@ -438,6 +444,14 @@ class ForwardRow(Expiring):
     v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
     type: Literal["forward"] = "forward"
     partition: int
+
+
+@slotted
+class ErasureRow(Stored):
+    """Rows under a data key that is gone are yet to be deleted. Key: `erasure/<data key>`."""
+
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["erasure"] = "erasure"
 
 
 Row = (
@@ -457,6 +471,7 @@ Row = (
     | ForwardRow
     | StepRow
     | ConversationRow
+    | ErasureRow
 )
 
 
@@ -473,6 +488,8 @@ def decode_row(key: str, value: bytes) -> Row:
     try:
         return row_adapter().validate_json(value)
     except ValidationError as error:
+        if value.startswith(SEALED):
+            raise UnreadableRow(f"row {key} {CANNOT_BE_OPENED}") from None
         version = _version_of(value)
         if version > FORMAT_VERSION:
             raise UnreadableRow(

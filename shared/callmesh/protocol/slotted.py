@@ -13,6 +13,7 @@ import pydantic.dataclasses
 from pydantic import ConfigDict, TypeAdapter
 from pydantic.json_schema import SkipJsonSchema
 
+from callmesh.protocol.base import Digest
 from callmesh.protocol.values import Json
 
 T = TypeVar("T")
@@ -82,6 +83,17 @@ class Stored:
             return serializer.to_json(self, exclude_none=True).replace(_GAP_JSON, value.text, 1)
         finally:
             setattr(holder, name, value.data)
+
+
+@slotted
+class Erasable(Stored):
+    """One that can hold users' text. `erasure.py` relies on the place of its field."""
+
+    __slots__ = ()
+
+    data_key: Digest | None = field(
+        default=None, description="The id of the key that it is encrypted with, if not the ring's"
+    )
 
 
 class _Adapters(dict[type, TypeAdapter[Any]]):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from callmesh.protocol.base import FORMAT_VERSION, Count, Id, Usage
-from callmesh.protocol.slotted import Remembered, Stored, field, slotted
+from callmesh.protocol.slotted import Erasable, Remembered, field, slotted
 from callmesh.protocol.values import Json
 
 # A run's last steps can be a new piece of its key's conversation, or a whole one in its place.
@@ -15,7 +15,7 @@ CONVERSATION = "conversation"
 
 
 @slotted
-class StepRow(Stored):
+class StepRow(Erasable):
     """A finished step. Key: `step/<whose>/<place>`."""
 
     v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
@@ -62,7 +62,7 @@ class StepRow(Stored):
 
 
 @slotted
-class ConversationRow(Stored):
+class ConversationRow(Erasable):
     """A piece of a key's conversation. Key: `conversation/<capability>/<key>/<number>`."""
 
     v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")

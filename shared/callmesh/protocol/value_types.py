@@ -118,7 +118,10 @@ class ValueType(Generic[T]):
             raise WouldChange(what, _UNDECLARED_SECRET, written)
         return data
 
-    def encode_parsed(self, value: T, original: Any, what: str) -> Any:
+    def write_for_anyone(self, value: T, what: str) -> Json:
+        return Json.of(self.export(value, what))
+
+    def write_parsed(self, value: T, original: Any, what: str) -> Json:
         """For a value that was parsed from the JSON data `original`.
 
         Its own JSON comes first, since that pins what a `default_factory` made. But a validator
@@ -127,13 +130,14 @@ class ValueType(Generic[T]):
         with suppress(BadValue):
             written = self.write(value, what)
             self.read(written, what)
-            return written.data
+            return written
         forms = []
         for form in _overlaid(encode_value(self.adapter, value, what), original), original:
             with suppress(BadValue):
                 forms.append((self._difference(value, self.decode(form, what)) is not None, form))
         # If both differ, the type makes something new in each parse, which nobody sent.
-        return export(min(forms, key=lambda each: each[0], default=(True, original))[1], what)
+        _, form = min(forms, key=lambda each: each[0], default=(True, original))
+        return Json.of(export(form, what))
 
     @cached_property
     def _comparer(self) -> Comparer:

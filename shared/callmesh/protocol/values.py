@@ -3,6 +3,7 @@
 import json
 import re
 import traceback
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,6 +27,8 @@ _MAX_PROBLEMS_NAMED = 5
 _MAX_TRACEBACK_LINE_BYTES = 500
 _SORTED_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
+SIZE_LIMIT = ContextVar("size limit", default=MAX_VALUE_BYTES)  # see `any_size.py`
+
 
 class BadValue(ValueError):
     """A value that cannot be sent or read. `kind` is the failure kind to report."""
@@ -35,6 +38,10 @@ class BadValue(ValueError):
 
 class OverLimit(BadValue):
     kind = "limit"
+
+
+class TooBig(OverLimit):
+    pass
 
 
 @dataclass(slots=True)
@@ -147,8 +154,8 @@ def check_id(what: str, text: str) -> str:
 
 
 def check_size(size: int, what: str) -> None:
-    if size > MAX_VALUE_BYTES:
-        raise OverLimit(f"{what} is {size:,} bytes; the limit is {MAX_VALUE_BYTES:,}")
+    if size > MAX_VALUE_BYTES and size > (limit := SIZE_LIMIT.get()):
+        raise TooBig(f"{what} is {size:,} bytes; the limit is {limit:,}")
 
 
 def _check_nesting(data: Any, encoded: bytes, what: str) -> None:

@@ -16,15 +16,17 @@ from callmesh.agent_context import AgentContext, BatchContext
 from callmesh.core.state.effects import Begin
 from callmesh.core.state.traces import Span, span_of_work
 from callmesh.definitions import AgentDefinition
-from callmesh.errors import LimitPassed, OverBudget, TerminalError, Unavailable
+from callmesh.errors import LimitPassed, OverBudget, StepLost, TerminalError, Unavailable
+from callmesh.protocol.blobs import BlobStore, is_reference, reference_in
 from callmesh.protocol.events import Draft
 from callmesh.protocol.messages import AgentEvent, Failure, Outcome, Request
 from callmesh.protocol.rows import JobRow
-from callmesh.protocol.secrets import hide
+from callmesh.protocol.secrets import hide, secrets_in
 from callmesh.protocol.steps import StepRow
 from callmesh.protocol.values import BadValue, clip_traceback, explain, text_of, traceback_of
 from callmesh.runtime.agent_events import Reporter
-from callmesh.runtime.logs import CURRENT_JOB, CURRENT_SECRETS, ids_of
+from callmesh.runtime.big_inputs import BigInputs
+from callmesh.runtime.logs import CURRENT_JOB, CURRENT_SECRETS, frames_of, ids_of, is_concealing
 from callmesh.runtime.resources import Resources
 from callmesh.service import Service
 from callmesh.step_log import StepLog
@@ -54,10 +56,13 @@ class Handlers:
         on_relayed: Callable[[JobRow, list[AgentEvent], bool], None],
         on_steps: Callable[[str, list[StepRow]], None],
         enter_span: Callable[[Span], None] | None = None,
+        store: BlobStore | None = None,
     ) -> None:
         """`on_relayed` is given an early request's events, and whether they are its last."""
         self._on_relayed = on_relayed
         self._on_steps = on_steps
+        self._store = store
+        self._big_inputs = BigInputs(store)
         # By execution: for each request that is early, its job's row and its events.
         self._early: dict[str, list[tuple[JobRow, Reporter]]] = {}
         self._enter_span = enter_span
@@ -92,7 +97,9 @@ class Handlers:
             publish = None if request.is_early else self._on_event
             reporter = Reporter(self._service.name, begin.execution, secrets, self._clock, publish)
             contexts.append(
-                AgentContext(request, self._resources, reporter.report, now, open_log, secrets)
+                AgentContext(
+                    request, self._resources, reporter.report, now, open_log, secrets, self._store
+                )
             )
             if publish is None:
                 early.append((row, reporter))
@@ -161,7 +168,7 @@ class Handlers:
         try:
             if begin.earlier and begin.earlier.steps:
                 contexts[0]._steps.carry_usage()
-            outcomes = await self._attempt(begin.agent, contexts)
+            outcomes = await self._attempt(begin, contexts)
         except asyncio.CancelledError:
             self._end(begin.execution, None)
             raise
@@ -171,6 +178,7 @@ class Handlers:
         if (execution := self._executions.pop(execution_id, None)) is None:
             return
         _close_steps(execution.contexts[0])
+        self._big_inputs.release(execution_id)
         if outcomes is None:
             failure = Failure(kind="error", message="the handler was cancelled", retryable=True)
             outcomes = [Outcome(failure=failure) for _ in execution.contexts]
@@ -178,25 +186,40 @@ class Handlers:
             self._on_relayed(row, reporter.take(), True)
         self._on_finished(execution_id, outcomes)
 
-    async def _attempt(self, agent: AgentDefinition, contexts: list[AgentContext]) -> list[Outcome]:
+    async def _attempt(self, begin: Begin, contexts: list[AgentContext]) -> list[Outcome]:
+        agent = begin.agent
         outcomes: dict[AgentContext, Outcome] = {}
         valid, values = [], []
         for context in contexts:
             try:
-                values.append(agent.capability._decode_input(context._request.input_json))
+                if is_reference(context._request.input):
+                    values.append(await self._big_input(begin, context))
+                else:
+                    values.append(agent.capability._decode_input(context._request.input_json))
                 valid.append(context)
                 context._emit("started")
             except BadValue as error:
                 failure = Failure(kind=error.kind, message=str(error), may_have_happened=False)
                 outcomes[context] = Outcome(failure=failure).without(CURRENT_SECRETS.get())
+            except Unavailable as error:
+                failure = _failure(error).model_copy(update={"may_have_happened": False})
+                outcomes[context] = Outcome(failure=failure)
         if valid:
             results = await self._results(agent, valid, values)
             for context, result in zip(valid, results, strict=True):
                 if steps := context._opened_steps:
                     await steps.wind_up(_patience_after(result, agent))
-                outcome = _outcome(agent, context, result)
+                outcome = await _outcome(agent, context, result)
                 outcomes[context] = outcome.without(CURRENT_SECRETS.get())
         return list(map(outcomes.__getitem__, contexts))
+
+    async def _big_input(self, begin: Begin, context: AgentContext) -> Any:
+        capability, request = begin.agent.capability, context._request
+        ref = context._blobs.note(reference_in(request.input))
+        value = await self._big_inputs.load(begin.execution, ref, capability._the_input)
+        if request.secrets:
+            context._secrets |= secrets_in(value.data(), request.secrets.input)
+        return capability._decode_input(value)
 
     async def _results(
         self, agent: AgentDefinition, contexts: list[AgentContext], values: list[Any]
@@ -255,7 +278,9 @@ def _close_steps(context: AgentContext) -> None:
 def _log_error(agent: AgentDefinition, request: Request, error: BaseException) -> None:
     name, ids = agent.capability.name, ids_of(request)
     secrets = CURRENT_SECRETS.get()
-    if secrets or request.secrets:  # here, so that no log handler is given them
+    if is_concealing():
+        log.warning("%s raised\n%s", name, frames_of(error), extra=ids)
+    elif secrets or request.secrets:  # here, so that no log handler is given them
         log.warning("%s raised\n%s", name, hide(traceback_of(error), secrets), extra=ids)
     else:
         log.warning("%s raised", name, exc_info=error, extra=ids)
@@ -274,14 +299,15 @@ def _is_async(handler: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
 
 
-def _outcome(agent: AgentDefinition, context: AgentContext, result: Any) -> Outcome:
+async def _outcome(agent: AgentDefinition, context: AgentContext, result: Any) -> Outcome:
     if isinstance(result, BaseException):
         is_expected = isinstance(result, TerminalError | Unavailable)
         trace = None if is_expected else _traceback(result)
         return Outcome(failure=_failure(result), usage=context._usage, traceback=trace)
     try:
-        outcome = Outcome(usage=context._usage)
-        outcome.output_json = agent.capability._encode_output(result)
+        outcome, blobs = Outcome(usage=context._usage), context._blobs
+        written = agent.capability._encode_output(result, has_store=blobs.has_store)
+        outcome.output_json = await blobs.saved(written)
     except BadValue as error:
         return Outcome(failure=Failure(kind=error.kind, message=str(error)), usage=context._usage)
     except Exception as error:  # checking an output runs its own code, which can raise anything
@@ -305,5 +331,6 @@ def _failure(error: BaseException) -> Failure:
     if isinstance(error, TerminalError):
         kind = "budget" if isinstance(error, OverBudget) else "terminal"
         kind = "limit" if isinstance(error, LimitPassed) else kind
+        kind = "blob" if isinstance(error, StepLost) else kind
         return Failure(kind=kind, message=message)
     return Failure(kind="error", message=message, retryable=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import Set
 from contextvars import ContextVar
 
@@ -18,6 +19,9 @@ IDS = ("run_id", "call_id", "root", "capability", "trace_id", "span_id")
 CURRENT_JOB: ContextVar[tuple[Request, JobRow] | None] = ContextVar("job", default=None)
 CURRENT_SECRETS: ContextVar[Set[str]] = ContextVar("secrets", default=frozenset())
 
+_LEFT_OUT = " (its text is left out of logs, as the mesh is encrypted)"
+_is_concealing = False
+
 
 def ids_of(request: Request, span: Span | None = None, *, is_run: bool = False) -> dict[str, str]:
     ids = {
@@ -31,9 +35,26 @@ def ids_of(request: Request, span: Span | None = None, *, is_run: bool = False) 
     return {name: value for name, value in ids.items() if value}
 
 
+def conceal_users_text() -> None:
+    """For the rest of the process. A log is not encrypted, and an error can quote any value."""
+    global _is_concealing
+    _is_concealing = True
+
+
+def is_concealing() -> bool:
+    return _is_concealing
+
+
+def frames_of(error: BaseException) -> str:
+    """Its traceback, without the text of it or of its causes."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(error).__name__}{_LEFT_OUT}"
+
+
 def warn(notice: Notice) -> None:
     ids = ids_of(notice.about, is_run=notice.is_run) if notice.about else {}
-    logging.getLogger("callmesh.worker").warning("%s", notice.text, extra=ids)
+    end = _LEFT_OUT if _is_concealing and notice.quoting else notice.quoting
+    logging.getLogger("callmesh.worker").warning("%s%s", notice.text, end, extra=ids)
 
 
 class Screen(logging.Filter):
@@ -53,6 +74,8 @@ class Screen(logging.Filter):
             carried = loop.secrets
         for name, value in ids.items():
             record.__dict__.setdefault(name, value)
+        if _is_concealing and record.exc_info and (error := record.exc_info[1]):
+            record.exc_info, record.exc_text = None, frames_of(error)
         if secrets := self._secrets | carried:
             self._hide(secrets, record)
         return True

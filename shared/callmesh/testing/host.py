@@ -1,6 +1,7 @@
 """Does a node's I/O on the in-memory log. It has no timing of its own."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from callmesh.core.node.announce import registrations, rivalries
 from callmesh.core.node.node import Node, Transaction
@@ -8,7 +9,7 @@ from callmesh.core.node.undelivered import substitute_for
 from callmesh.core.state.batch import MAX_BATCH_BYTES
 from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.directory import Directory
-from callmesh.core.state.effects import Effects
+from callmesh.core.state.effects import Effects, Transfer
 from callmesh.core.state.observations import Notice, Stayed
 from callmesh.core.state.table import Part, Table
 from callmesh.core.state.world import Layout
@@ -33,7 +34,7 @@ class MemoryHost:
         store: MemoryStore | None = None,
         has_history: bool = True,
         stopwatch: Callable[[], float] = lambda: 0.0,
-        **options: int | float,
+        **options: Any,
     ) -> None:
         self.service = service
         self.log = log
@@ -49,7 +50,8 @@ class MemoryHost:
             event_partitions=log.partitions,
             worker_id=name,
             input_topic_ids={topic: topic for topic in self.inputs},
-            **options,  # type: ignore[arg-type]
+            has_store=log.blobs is not None,
+            **options,
         )
         self.node = Node(service, layout, self.table, self.directory, max_batch_bytes, stopwatch)
         self.core = self.node.core
@@ -155,11 +157,17 @@ class MemoryHost:
     def take_effects(self) -> Effects:
         effects = self.node.take_effects()
         self.send_at_once(effects)
+        self.transfer(effects.transfers)
         self.log.note_stayed(o.request for o in effects.observations if isinstance(o, Stayed))
         return effects
 
     def send_at_once(self, effects: Effects) -> None:
         self._send([*effects.eager_events, *effects.announcements, *effects.eager])
+
+    def transfer(self, transfers: list[Transfer]) -> None:
+        if blobs := self.log.blobs:
+            for each in transfers:
+                self.node.on_transferred(each.number, blobs.carry_out(each))
 
     def _send(self, records: list[Record]) -> None:
         for record in records:

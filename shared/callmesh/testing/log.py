@@ -8,6 +8,7 @@ from callmesh.protocol.limits import MAX_LETTER_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.messages import Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record
+from callmesh.testing.blobs import MemoryBlobs
 
 
 class MemoryLog:
@@ -25,6 +26,7 @@ class MemoryLog:
         self.committed: dict[tuple[str, str, int], int] = {}
         self.floors: dict[tuple[str, int], int] = {}  # by service and partition
         self.missing_topics: set[str] = set()
+        self.blobs: MemoryBlobs | None = None
         self._logs: defaultdict[tuple[str, int], list[Record]] = defaultdict(list)
 
     def append(self, records: Iterable[Record]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
@@ -12,12 +13,14 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic_core import to_json
 
 from callmesh.agent_context import AgentContext
+from callmesh.call_blobs import CallBlobs
 from callmesh.capability import Capability, as_capability
 from callmesh.core import outside
 from callmesh.core.state.directory import Directory
 from callmesh.core.workflow.loop import RunLoop
 from callmesh.definitions import AgentDefinition, Resource, Topic
 from callmesh.errors import AnswerRefused
+from callmesh.protocol.blobs import is_reference, reference_in
 from callmesh.protocol.budget import Reserve
 from callmesh.protocol.events import SIDE_KINDS, Event
 from callmesh.protocol.headers import ReplyAddress
@@ -37,6 +40,7 @@ from callmesh.protocol.retry import Retry
 from callmesh.protocol.values import BadValue
 from callmesh.runtime.resources import Resources, open_resources
 from callmesh.service import Service
+from callmesh.testing.blobs import MemoryBlobs
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
 from callmesh.testing.worker import MemoryWorker
@@ -67,7 +71,8 @@ class Mesh:
     `resources` replaces what lifespans would yield. With `always_replay`, a run is rebuilt from
     its journal at every step, so code that is not deterministic parks it at once. With
     `always_crash`, a worker loses its memory after every journal entry and every step of an agent,
-    and starts from its table.
+    and starts from its table. If `CALLMESH_BLOBS` is set, to anything, values can be big, and are
+    kept in memory.
     """
 
     def __init__(
@@ -86,6 +91,7 @@ class Mesh:
         self._options |= {"max_runs_in_memory": 0} if always_replay else {}
         self._always_crash = always_crash
         self._log = MemoryLog(_NAMESPACE, _PARTITIONS)
+        self._log.blobs = MemoryBlobs() if os.environ.get("CALLMESH_BLOBS") else None
         self._fake_loop = RunLoop()
         self._stand_ins: dict[str, Service] = {}
         self._resources: dict[str, Resources] = {}
@@ -178,7 +184,11 @@ class Mesh:
         """Sends the call. Nothing runs until the test waits for a result, or advances."""
         capability = as_capability(capability)
         call_id = f"call-{next(self._numbers)}" if id is None else id
-        request = outside.new_request(capability, value, call_id, timeout, retry, self._log.now)
+        now, blobs = self._log.now, self._log.blobs
+        request = outside.new_request(
+            capability, value, call_id, timeout, retry, now, has_store=blobs is not None
+        )
+        await outside.save_value(request, blobs)
         server = self._server(capability.name)
         # A partition of its own, where only this handle's replies arrive.
         address = ReplyAddress(topic=self._log.topics.client_replies, partition=next(self._numbers))
@@ -259,7 +269,13 @@ class Mesh:
             for _, request in sorted(made, key=lambda each: each[0])
             if request.capability == capability.name
         }
-        return list(map(capability._decode_input, inputs.values()))
+        blobs = self._log.blobs
+        return [
+            capability._decode_input(
+                blobs.read(reference_in(each.data)) if blobs and is_reference(each.data) else each
+            )
+            for each in inputs.values()
+        ]
 
     @property
     def dead_letters(self) -> list[DeadLetter]:
@@ -399,10 +415,15 @@ class MeshHandle(Generic[Out]):
         if not self._replies:
             raise Stalled(self._mesh._why_stalled(f"nothing more can happen to {self.id}"))
         reply = Reply.parse(self._replies[0].value or b"")
-        return outside.output_of(self._capability, self.id, reply)
+        blobs = CallBlobs(self._mesh._log.blobs, None)
+        outcome = await outside.load_output(reply, blobs, self._capability._the_output)
+        return outside.output_of(self._capability, self.id, outcome)
 
     async def signal(self, name: str, value: Any = None) -> None:
-        self._send(outside.new_signal(self._capability.name, self.id, name, value))
+        blobs, workflow = self._mesh._log.blobs, self._capability.name
+        signal = outside.new_signal(workflow, self.id, name, value, has_store=blobs is not None)
+        await outside.save_value(signal, blobs)
+        self._send(signal)
 
     async def cancel(self, reason: str = "cancelled by the caller") -> None:
         self._send(Cancel(capability=self._capability.name, call_id=self.id, reason=reason))

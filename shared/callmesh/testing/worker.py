@@ -43,6 +43,7 @@ class MemoryWorker:
             on_finished=lambda *ended: self._finished.append(ended),
             on_relayed=lambda row, events, last: host.node.on_relayed(row, events, last, host.now),
             on_steps=self._on_steps,
+            store=host.log.blobs,
         )
         self._events: list[Draft] = []
         host.assign(range(host.log.partitions))
@@ -81,7 +82,7 @@ class MemoryWorker:
         for execution in effects.stop:
             self._on_handlers_loop(partial(self._handlers.stop, execution))
         if node.commit_within is None:
-            return worked or bool(effects.begin)
+            return worked or bool(effects.begin or effects.transfers)
         host.cut_and_commit()
         return True
 

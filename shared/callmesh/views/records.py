@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from callmesh.protocol.headers import REPLY_PARTITION
 from callmesh.protocol.letters import DEAD_LETTER_HEADER
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import SEALED, Record
 from callmesh.views.letters import text_or_base64
 
 Decoded = dict[str, Any]
@@ -26,6 +26,8 @@ def decode_record(record: Record) -> Decoded:
 
 
 def _json_or_text(data: bytes | None) -> Any:
+    if data and data.startswith(SEALED):
+        return f"({len(data):,} encrypted bytes, which need CALLMESH_KEYS)"
     try:
         return from_json(data or b"", allow_inf_nan=False)
     except ValueError:

@@ -44,6 +44,7 @@ class Errand:
     partition: int
     call: LeasedCall
     is_secret: bool
+    data_key: str | None
     on_ended: Callable[["Errand", Outcome], None]
     running: Running | None = None
     outcome: Outcome | None = None
@@ -132,7 +133,7 @@ class Away:
         if earlier := self._errands.get(key):
             self.end(key, earlier.call.turn)
         is_secret = bool(request.secrets and request.secrets.output)
-        errand = Errand(partition, call, is_secret, self._on_ended)
+        errand = Errand(partition, call, is_secret, request.data_key, self._on_ended)
         self._errands[key] = errand
         if timers.when((None, "renew", None)) is None:
             timers.set((None, "renew", None), self._world.now, self._renew)
@@ -185,7 +186,7 @@ class Away:
 
     def _send_handback(self, errand: Errand) -> None:
         message = Handback(life=self._world.life, call=errand.call, outcome=errand.outcome)
-        message.secret = errand.is_secret or None
+        message.secret, message.data_key = errand.is_secret or None, errand.data_key
         self._send(errand.partition, message)
 
     def _send(self, partition: int, message: Lease | Handback) -> None:

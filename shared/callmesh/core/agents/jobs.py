@@ -18,6 +18,7 @@ from callmesh.core.state.numbered import delete_all
 from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState, decode_as
 from callmesh.protocol.base import add_usage
+from callmesh.protocol.erasure import erased_failure, erased_request
 from callmesh.protocol.messages import Addressed, CallClosed, Cancel, Failure, LeasedCall, Outcome
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import Dormancy, JobRow, QuestionRow, Tries
@@ -128,6 +129,14 @@ class Jobs:
         row = self.find(cancel)
         if row and cancel.covers(row.request) and (job := self.load(job_key(cancel))):
             self._close(job, Outcome(failure=cancelled(cancel, may_have_happened=True)))
+
+    def erase(self, key: str) -> None:
+        if job := self.load(key):
+            row = job.row
+            row.request, row.tries, job.events = erased_request(row.request), None, None
+            if row.request.parent is not None:  # its run is under the same key, and ends too
+                row.reply_to = []
+            self._close(job, Outcome(failure=erased_failure()))
 
     def on_call_closed(self, message: CallClosed) -> None:
         """Unless an operator's retry has made the call again meanwhile."""

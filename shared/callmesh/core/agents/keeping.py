@@ -109,6 +109,6 @@ class Keeping:
                 break
             some.append(step)
         if self._world.has_leases:
-            message = StepsTaken(call=errand.call, steps=some)
+            message = StepsTaken(call=errand.call, steps=some, data_key=errand.data_key)
             record = control_record_of(self._world, errand.partition, message)
             self._world.effects.announcements.append(record)

@@ -100,6 +100,7 @@ class Calls:
         """With `may_hurry`, a read-only callee need not wait for the commit."""
         world, name, timeout = self._world, command.choices[0], command.timeout
         request = Request(
+            data_key=run.request.data_key,
             capability=name,
             call_id=command.call_id,
             revision=run.revision,

@@ -29,6 +29,7 @@ class Detached:
         give_up_at = self._world.now + self._world.layout.duplicate_window
         traceparent = span_of_work(run).traceparent
         row = DetachedRow(request=request, traceparent=traceparent, give_up_at=give_up_at)
+        row.data_key = request.data_key = run.request.data_key
         if _key(row) not in self._waiting and not self._send(row):
             self._state.put(_key(row), row)
             self._wait(row)

@@ -60,6 +60,7 @@ def registrations(
             workflow.capability,
             kind="workflow",
             keyed=workflow.key is not None,
+            has_subject=True if workflow.subject else None,
             approval=workflow.approval,
             input_topic=workflow.input and workflow.input._resolve(namespace),
             output_topic=workflow.output and workflow.output._resolve(namespace),

@@ -17,7 +17,7 @@ from callmesh.core.calling.breakers import Breakers
 from callmesh.core.node.backpressure import Backpressure
 from callmesh.core.node.census import standing_of, waits_of
 from callmesh.core.node.condition import ConditionReport
-from callmesh.core.node.intake import take_in
+from callmesh.core.node.inputs import Inputs
 from callmesh.core.node.partition import Partition
 from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.instances import Instances
@@ -31,9 +31,11 @@ from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Census
 from callmesh.core.state.table import STORE_LAG_SECONDS, Table
+from callmesh.core.state.transfers import Transferred
 from callmesh.core.state.world import Layout, World
 from callmesh.core.workflow.guard import install_io_guard
 from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.erasure import leaves_nothing
 from callmesh.protocol.messages import AgentEvent, Outcome
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.reports import Full, Standing
@@ -66,7 +68,7 @@ class Core:
         self._breakers = Breakers(world)
         self._room = Room(world)
         self._lines = Lines(world, lambda name: self._room.is_full(name) or scheduler.is_full(name))
-        instances = Instances(layout.max_runs_in_memory)
+        instances = Instances(layout.max_runs_in_memory, world.transfers)
         self._quarantine = quarantine = Quarantine(world, scheduler.suspects.note_company)
         self._shared = WorkerRuns(
             self._breakers, instances, quarantine, self._room, self._lines, self.cpu
@@ -79,6 +81,7 @@ class Core:
                 topic = workflow.input._resolve(layout.topics.namespace)
                 self._readers.setdefault(topic, []).append(workflow)
         self._backpressure = Backpressure(world, self._lines, self._room, scheduler, self._readers)
+        self._inputs = Inputs(world, self._readers)
         self.draining = False
 
     # What a host may ask.
@@ -158,7 +161,7 @@ class Core:
     def holds(self, topic: str, now: float) -> bool:
         """Whether that topic of new work must wait."""
         self._at(now)
-        return self.draining or self._backpressure.holds(topic)
+        return self.draining or self._backpressure.holds(topic) or self._inputs.is_waiting(topic)
 
     def next_due(self) -> float | None:
         dues = self._world.timers.next_due(), self._world.chores.next_due()
@@ -225,6 +228,7 @@ class Core:
         world.table.roll_back()
         before = world.effects
         world.effects = Effects(begin=before.begin, stop=before.stop, kept=before.kept)
+        world.effects.transfers, world.effects.erased = before.transfers, before.erased
         self._size.reset()
         world.batch += 1
         outlived, world.recoveries = world.life, world.recoveries + 1
@@ -259,20 +263,20 @@ class Core:
         self._at(now)
         return self._world.handler_timers.fire_next(now)
 
-    def on_record(self, record: Record, now: float, *, is_new_work: bool) -> None:
+    def on_record(self, record: Record, now: float, *, is_new_work: bool) -> bool:
+        """False if it must be given again, once its topic is no longer held."""
         self._at(now, record.topic)
         self._size.steps += 1
         if is_new_work:
             self.cpu.note_light_work()
         if record.topic in self._readers:
-            for workflow in self._readers[record.topic]:
-                take_in(self._world, workflow, record)
-            return
+            return self._inputs.take(record)
         number = carried_for(record, self._world.layout.partitions)
         if partition := self._partitions.get((record.partition or 0) if number is None else number):
             partition.on_record(record)
-        else:
+        elif not leaves_nothing(record):
             self._world.effects.records.append(record._replace(partition=number))
+        return True
 
     def on_read_to_end(self, place: Place, end: int) -> None:
         if place.partition in self._partitions:
@@ -336,6 +340,11 @@ class Core:
         self._at(now)
         self._size.steps += 1
         self._keeping.on_taken(execution, steps)
+
+    def on_transferred(self, number: int, result: Transferred, now: float) -> None:
+        self._at(now, "blobs")
+        self._size.steps += 1
+        self._world.transfers.on_done(number, result)
 
     def on_relayed(self, row: JobRow, events: list[AgentEvent], are_last: bool, now: float) -> None:
         """For the events of a handler that has an early request."""

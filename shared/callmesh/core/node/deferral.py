@@ -11,6 +11,7 @@ from functools import partial
 
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.world import World
 from callmesh.protocol.audit import tag_headers, tag_of
 from callmesh.protocol.headers import ReplyAddress, trace_headers, traceparent_of
 from callmesh.protocol.messages import Deferrable
@@ -29,6 +30,7 @@ def deferred_key(partitions: int, rank: int, place: str) -> str:
 def deferred_row(message: Deferrable, record: Record, address: ReplyAddress | None) -> DeferredRow:
     lane: Lane = "requests" if record.topic.endswith(".requests") else "control"
     return DeferredRow(
+        data_key=message.data_key,
         message=message,
         lane=lane,
         reply_to=address,
@@ -38,6 +40,14 @@ def deferred_row(message: Deferrable, record: Record, address: ReplyAddress | No
         offset=record.offset,
         written_at=record.timestamp,
     )
+
+
+def record_in(world: World, row: DeferredRow) -> Record:
+    headers = [*(row.reply_to.request_headers() if row.reply_to else ())]
+    headers += [*trace_headers(row.traceparent), *tag_headers(row.action)]
+    topic, message = world.topics.of(world.service.name, row.lane), row.message
+    key, value = message.call_id.encode(), message.encode()
+    return Record(topic, row.partition, key, value, headers, row.offset, row.written_at)
 
 
 class Deferral:
@@ -94,9 +104,5 @@ class Deferral:
         if self._must_wait(row.message):
             return
         self._state.delete(row_key)
-        headers = [*(row.reply_to.request_headers() if row.reply_to else ())]
-        headers += [*trace_headers(row.traceparent), *tag_headers(row.action)]
-        topic, message = world.topics.of(world.service.name, row.lane), row.message
-        key, value = message.call_id.encode(), message.encode()
         world.cause = "deferred"
-        self._handle(Record(topic, row.partition, key, value, headers, row.offset, row.written_at))
+        self._handle(record_in(world, row))

@@ -4,25 +4,31 @@ It keeps no state, so the input topic can have any partition count and any parti
 
 A run's id is its record's identity. A stored run may instead be named by a digest of its parsed
 input, which is all that the first release compared. So a request sets out under that id, to the
-partition that would have such a run, and takes its own id there: see `Partition._name_run`.
+partition that would have such a run, and takes its own id there: see `homing.py`. With
+encryption it goes on in the same way from its plain id to its keyed one.
 """
 
 import codecs
 import json
+from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 from callmesh.capability import Capability
+from callmesh.core.node.subjects import file_under_subject, needs_filing
 from callmesh.core.state.world import World
 from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.any_size import write_any_size
 from callmesh.protocol.audit import tag_of, with_tag
+from callmesh.protocol.big import Big
 from callmesh.protocol.cloudevents import Payload, payload_of
 from callmesh.protocol.headers import trace_headers
 from callmesh.protocol.messages import Failure, Request, Source
 from callmesh.protocol.names import digest, partition_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.secrets import field_names, secrets_in
-from callmesh.protocol.values import BadValue, canonical, canonical_json, parse_value
+from callmesh.protocol.values import BadValue, Json, canonical, canonical_json, parse_value
 
 _NUMBER = "\x00number"
 _MAX_DIGITS = 400
@@ -38,40 +44,68 @@ class ParsedId:
         return digest(self._capability.name, canonical(self._capability._input.adapter, value))
 
 
-def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> None:
+@dataclass(slots=True)
+class Taken:
+    """What one workflow makes of a record. Nothing has been sent yet."""
+
+    workflow: WorkflowDefinition
+    outcome: Request | Failure
+    traceparent: str | None
+    unsaved: Big | None = None  # the input, if the request is to have its reference
+
+
+def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> Taken:
     source = Source(
         topic=record.topic,
         topic_id=world.layout.input_topic_ids[record.topic],
         partition=record.partition or 0,
         offset=record.offset,
     )
-    if (tag := tag_of(record)) and tag.capability != workflow.capability.name:
-        record, tag = with_tag(record, None), None  # it was redriven for another of its readers
     payload = Payload(None, None)
     try:
         payload = payload_of(record)
-        request = _request(workflow, payload, source)
+        request, unsaved = _request(world, workflow, payload, source)
     except BadValue as error:
         failure = Failure(kind=error.kind, message=str(error), may_have_happened=False)
-        fields = field_names(workflow.capability._input.shape.secret_fields)
-        failure = failure.without(_secrets_of(payload.data, fields))
-        world.reject_record(record, failure, workflow.capability.name, fields)
+        secrets = _secrets_of(payload.data, _secret_fields(workflow))
+        return Taken(workflow, failure.without(secrets), None)
+    return Taken(workflow, request, payload.traceparent, unsaved)
+
+
+def send_on(world: World, taken: Taken, record: Record) -> None:
+    name, request = taken.workflow.capability.name, taken.outcome
+    if (tag := tag_of(record)) and tag.capability != name:
+        record, tag = with_tag(record, None), None  # it was redriven for another of its readers
+    if isinstance(request, Failure):
+        world.reject_record(record, request, name, _secret_fields(taken.workflow))
         return
     world.acknowledge(tag)
     world.effects.records.append(
         Record(
             world.topics.of(world.service.name, "requests"),
             partition_of(request.home, world.layout.partitions),
-            request.call_id.encode(),
+            record_key_of(world, request),
             request.encode(),
-            trace_headers(payload.traceparent),
+            trace_headers(taken.traceparent),
         )
     )
 
 
-def run_id_of(workflow: WorkflowDefinition, encoded: bytes) -> str:
-    """Of the run that a plain record starts. Raises `BadValue` if it would start none."""
-    value, _, _ = _read(workflow, encoded)
+def record_key_of(world: World, request: Request) -> bytes:
+    """A record's key is never encrypted, and a plain digest there would give short values away."""
+    is_plain = request.source is not None and not request.source.keyed
+    return (world.layout.keyed("run", request.call_id) if is_plain else request.call_id).encode()
+
+
+def is_named_by_digest(workflow: WorkflowDefinition) -> bool:
+    """Whether its runs' ids follow from their records' text, and not from the user's `id`."""
+    is_by_place = workflow.input is not None and workflow.input.repeats == "run"
+    return not is_by_place and (workflow.id is None or isinstance(workflow.id, ParsedId))
+
+
+def run_id_of(workflow: WorkflowDefinition, encoded: bytes, *, has_store: bool = False) -> str:
+    """Of the run that a plain record starts, unkeyed. Raises `BadValue` if it would start none."""
+    value, _, _ = _read(workflow, encoded, has_store)
     return _ids(workflow, value, encoded, None).own
 
 
@@ -80,27 +114,44 @@ class _Ids(NamedTuple):
     in_first_release: str
 
 
-def _request(workflow: WorkflowDefinition, payload: Payload, source: Source) -> Request:
+def _request(
+    world: World, workflow: WorkflowDefinition, payload: Payload, source: Source
+) -> tuple[Request, Big | None]:
     name, encoded = workflow.capability.name, (payload.data or b"").removeprefix(codecs.BOM_UTF8)
-    value, data, key = _read(workflow, encoded)
+    value, written, key = _read(workflow, encoded, world.layout.has_store)
     if workflow.input and workflow.input.repeats == "run":
         by_place = digest(name, source.topic_id, source.partition, source.offset)
         ids = _Ids(by_place, by_place)
     else:
         ids = _ids(workflow, value, encoded, payload.event_id)
     source = source.model_copy(update={"run_id": ids.own})
-    return Request(
-        capability=name, call_id=ids.in_first_release, input=data, key=key, source=source
-    )
+    request = Request(capability=name, call_id=ids.in_first_release, key=key, source=source)
+    if not world.layout.has_plain_ids:  # so there is no older id to look for
+        own = world.layout.keyed("run", ids.own) if is_named_by_digest(workflow) else ids.own
+        request.call_id, source.run_id, source.keyed = own, own, True
+    if needs_filing(world, workflow, request):
+        file_under_subject(world, workflow, request, value)
+    if isinstance(written, Big):
+        return request, written
+    request.input_json = written
+    return request, None
 
 
-def _read(workflow: WorkflowDefinition, encoded: bytes) -> tuple[Any, Any, str | None]:
-    """The record's value, the JSON data that gives its run the same value, and its key."""
+def _read(
+    workflow: WorkflowDefinition, encoded: bytes, has_store: bool
+) -> tuple[Any, Json | Big, str | None]:
+    """The record's value, the JSON that gives its run the same value, and its key."""
     takes, what = workflow.capability._input, f"the input of {workflow.capability.name}"
     if not encoded:
         raise BadValue(f"{what} is missing: the record has no value")
     value = parse_value(takes.adapter, encoded, what)
-    return value, takes.encode_parsed(value, json.loads(encoded), what), workflow.key_of(value)
+    write = partial(takes.write_parsed, value, json.loads(encoded), what)
+    written = write_any_size(takes, value, what, write, has_store=has_store)
+    return value, written, workflow.key_of(value)
+
+
+def _secret_fields(workflow: WorkflowDefinition) -> list[str]:
+    return field_names(workflow.capability._input.shape.secret_fields)
 
 
 def _ids(

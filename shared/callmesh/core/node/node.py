@@ -11,6 +11,7 @@ transaction carries an offset, because the broker checks the group's generation 
 Without one, a worker that has lost its partitions could still commit what a timer caused.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Observation, WaitedInKafka
 from callmesh.core.state.table import Changes, Part, StoreBatch, Table
 from callmesh.core.state.timers import CATCH_UP_SECONDS
+from callmesh.core.state.transfers import Transferred
 from callmesh.core.state.world import Layout
 from callmesh.protocol.limits import MAX_RELAYED_EVENTS
 from callmesh.protocol.messages import AgentEvent, Outcome
@@ -84,6 +86,7 @@ class Node:
         self._finished = self._waves.ready
         self._relayed: deque[tuple[JobRow, list[AgentEvent]]] = deque()
         self._steps: deque[tuple[str, list[StepRow]]] = deque()
+        self._transferred: deque[tuple[int, Transferred]] = deque()
         self._committed: tuple[int, set[int]] | None = None  # and the partitions written
         self._directory_changed = False
         self._history_read: deque[int] = deque()
@@ -125,6 +128,9 @@ class Node:
                 self._relayed.append((row, events[start : start + MAX_RELAYED_EVENTS]))
         elif events:
             self.core.on_relayed(row, events, are_last, now)
+
+    def on_transferred(self, number: int, result: Transferred) -> None:
+        self._transferred.append((number, result))
 
     def on_directory_change(self) -> None:
         self._directory_changed = True
@@ -274,6 +280,8 @@ class Node:
             core.on_directory_change(now)
         elif self._relayed or self._steps or self._finished:
             self._take_from_handlers(now)
+        elif self._transferred:
+            core.on_transferred(*self._transferred.popleft(), now)
         elif self._open_work:
             self._handle(self._open_work.take(), now, is_new_work=False)
         # In a lull, a timer that is newer than it must not overtake an outcome that is held.
@@ -328,17 +336,19 @@ class Node:
         if not self._new_work.get(topic) or self.core.holds(topic, now):
             return False
         record = self._new_work[topic].take()
-        if record.timestamp:
+        if not self._handle(record, now, is_new_work=True):
+            self._new_work[topic].put_back(record)
+        elif record.timestamp:
             self._next.observations.append(WaitedInKafka(now - record.timestamp))
-        self._handle(record, now, is_new_work=True)
         return True
 
-    def _handle(self, record: Record, now: float, *, is_new_work: bool) -> None:
+    def _handle(self, record: Record, now: float, *, is_new_work: bool) -> bool:
         place = record.place
         if record.offset < self.positions[place]:
             raise TopicChanged(f"{record.topic} went back to offset {record.offset}")
-        self.core.on_record(record, now, is_new_work=is_new_work)
-        self._next.offsets[place] = self.positions[place] = record.offset + 1
+        if is_taken := self.core.on_record(record, now, is_new_work=is_new_work):
+            self._next.offsets[place] = self.positions[place] = record.offset + 1
+        return is_taken
 
     def _is_catching_up(self, now: float) -> bool:
         return bool(self._catching_up) and now < self._catch_up_until
@@ -348,6 +358,8 @@ class Node:
     def take_effects(self) -> Effects:
         """The host carries out what happens at once. The rest has joined the next transaction."""
         effects = self.core.take_effects()
+        if effects.erased:  # the copies of partitions that have moved away never hear of it
+            self.table.forget_unowned(math.inf)
         self.send_in_transaction(effects.records)
         self._next.events += effects.events
         self._next.outside_replies += effects.outside_replies

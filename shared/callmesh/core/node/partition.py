@@ -13,21 +13,26 @@ from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.routes import misrouted
 from callmesh.core.node.census import count_dormant
 from callmesh.core.node.deferral import Deferral, deferred_row
+from callmesh.core.node.erasing import Erasing
+from callmesh.core.node.homing import Homing, ReadInput, read_input
+from callmesh.core.node.intake import record_key_of
 from callmesh.core.node.locating import Locator
 from callmesh.core.node.queries import reports_for
 from callmesh.core.node.steering import Steerer
+from callmesh.core.node.unopened import Unopened
 from callmesh.core.node.upkeep import Upkeep
 from callmesh.core.runs.runs import Runs, WorkerRuns
 from callmesh.core.serving.questions import Questions
 from callmesh.core.serving.request_log import Arrival, RequestLog
 from callmesh.core.state.ages import Age
 from callmesh.core.state.carriers import carried_for, sent_on
-from callmesh.core.state.observations import Census, Notice
+from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.sweep import Sweep
 from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.world import World
 from callmesh.protocol.audit import tag_of
+from callmesh.protocol.erasure import ERASED_HEADER, erased_failure, erased_request
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
     Addressed,
@@ -35,6 +40,7 @@ from callmesh.protocol.messages import (
     AnySteering,
     CallClosed,
     Deferrable,
+    Erase,
     Failure,
     Handback,
     Idle,
@@ -48,7 +54,6 @@ from callmesh.protocol.messages import (
     Reply,
     Request,
     Signal,
-    Source,
     Steering,
     StepsTaken,
     Tick,
@@ -62,10 +67,8 @@ from callmesh.protocol.rows import (
     DetachedRow,
     ForwardRow,
     JobRow,
-    MovedRow,
     QuestionRow,
     RunRow,
-    SourceRow,
     WorkRow,
     decode_row,
     row_key,
@@ -99,6 +102,9 @@ class Partition:
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
         self._locator = Locator(state, self.runs)
         self._upkeep = Upkeep(state, shared.lines, self.runs, self.jobs, questions, requests.early)
+        self._homing = Homing(state, self.runs)
+        self._unopened = Unopened(state, self.deferral, self._homing, self.on_record)
+        self._erasing = Erasing(state, self.runs, self.jobs)
 
     def restore(self) -> None:
         """Brings into memory what the last owner had there. The rest stays on disk."""
@@ -106,6 +112,7 @@ class Partition:
         world = self._world
         if world.table.has_history and not world.table.partitions.keys() >= {*range(self._number)}:
             self._state.late_replies_until = world.now + CATCH_UP_SECONDS
+        self._erasing.resume()
         self._upkeep.begin()
         for key in self._state.keys_in("resident"):
             value = self._state.table.get(key) or b""
@@ -124,6 +131,8 @@ class Partition:
             self.on_history_read()
 
     def on_history_read(self) -> None:
+        self._erasing.resume()
+        self._unopened.resume()
         self.jobs.on_history_read()
         self._upkeep.on_history_read()
         self.deferral.resume()
@@ -145,25 +154,30 @@ class Partition:
         self.jobs.drop()
         self.runs.drop()
         self._upkeep.drop()
+        self._unopened.drop()
         self._world.ages.drop(self._number)
         self._world.deferring.discard(self._number)
         self._world.timers.drop(self._number)
         self._world.chores.drop(self._number)
 
-    def on_record(self, record: Record) -> None:
+    def on_record(self, record: Record, read: ReadInput | None = None) -> None:
+        if self._world.layout.can_erase and (erased := record.header(ERASED_HEADER)):
+            self._erasing.begin([erased.decode()])  # first, so that no run of theirs acts on it
+            if record.value is None:
+                return
         message = None
         try:
             message = decode_message(record.value)
-            self._route(message, record)
+            self._route(message, record, read)
         except BadValue as error:
             capability = message.capability if isinstance(message, Addressed | Query) else None
             secret_fields = self._secret_fields_in(message)
             self._world.reject_record(record, _refusal(error), capability, secret_fields)
 
-    def _route(self, message: Message, record: Record) -> None:
+    def _route(self, message: Message, record: Record, read: ReadInput | None) -> None:
         match message:
             case Request() if not self._must_wait(message):
-                self._on_request(message, record)
+                self._on_request(message, record, read)
             case Reply() | Progress() | Idle() | Release():
                 self._on_word_of_call(message, record)
             case CallClosed():
@@ -172,16 +186,22 @@ class Partition:
                 self._locator.on_locate(message)
             case Lease() | Handback() | StepsTaken() | Tick():
                 self.jobs.leasing.on_message(message, record)
+            case Erase():
+                self._erasing.begin(message.data_keys)
             case Query():
                 self._on_query(message, record)
-            case Answer() if self._forward(message.question_id, record):
-                pass
-            case _ if isinstance(message, Request) or self._must_wait(message):
-                self._defer(message, record)
-            case Answer():
-                self._on_answer(message, record)
             case _:
-                self._steerer.steer(message, tag_of(record))
+                self._on_deferrable(message, record)
+
+    def _on_deferrable(self, message: Deferrable, record: Record) -> None:
+        if isinstance(message, Answer) and self._forward(message.question_id, record):
+            return
+        if isinstance(message, Request) or self._must_wait(message):
+            self._defer(message, record)
+        elif isinstance(message, Answer):
+            self._on_answer(message, record)
+        else:
+            self._steerer.steer(message, tag_of(record))
 
     def _secret_fields_in(self, message: Message | None) -> list[str]:
         if message is None:  # it may have been meant as a request to any of ours
@@ -246,7 +266,7 @@ class Partition:
     def _defer(self, message: Deferrable, record: Record) -> None:
         address = None if isinstance(message, Steering) else self._address_of(record)
         if isinstance(message, Request):
-            self._check(Arrival(message, address, traceparent_of(record)), with_home=False)
+            self._check(Arrival(message, address, traceparent_of(record)), None)
         if isinstance(message, Signal | Answer):
             check_value(message.value, "the value")
         row = deferred_row(message, record, address)
@@ -277,25 +297,41 @@ class Partition:
             )
         return address
 
-    def _on_request(self, request: Request, record: Record) -> None:
+    def _on_request(self, request: Request, record: Record, read: ReadInput | None) -> None:
+        """With `read`, it has waited for its input already."""
+        if request.erased or request.data_key in self._world.erased:
+            request = erased_request(request)
         address = self._address_of(record)
         arrival = Arrival(request, address, traceparent_of(record), self._age_of(record))
-        if request.is_early and self._is_for_a_workflow(request):
+        if request.erased and request.source is None:  # a record's run is still owed its result
+            self._requests.refuse(arrival, erased_failure())
+        elif request.is_early and self._is_for_a_workflow(request):
             self._requests.refuse(arrival, misrouted(may_have_happened=False))
-            return
-        home = self._check(arrival, with_home=True)
+        elif read is None and self._unopened.must_wait(request):
+            self._check(arrival, None)
+            self._unopened.keep(request, record, address, self._requests.ownership.next_order())
+        else:
+            self._take_home(arrival, record, read or read_input)
+
+    def _take_home(self, arrival: Arrival, record: Record, read: ReadInput) -> None:
+        request, came_under = arrival.request, arrival.request.data_key
+        home = self._check(arrival, read)
         if tag := tag_of(record):
             self._world.acknowledge(tag)
         if home == self._number and request.source and not request.source.counted:
-            if self._was_taken_in(request, request.source):
+            if self._homing.was_taken_in(request, request.source):
                 self._world.count("repeated_requests", request.capability)
                 return
-            home = self._name_run(request, request.source)
-        if home != self._number:
-            headers = [*(address.request_headers() if address else [])]
+            home = self._homing.name_run(request, request.source)
+        if home == self._number and request.source:
+            home = self._homing.key_id(request, request.source)
+        # A new data key is stored only with the transaction, and the run might act before that.
+        if home != self._number or request.data_key != came_under:
+            headers = [*(arrival.address.request_headers() if arrival.address else [])]
             headers += trace_headers(arrival.traceparent)
+            key = record_key_of(self._world, request)
             self._world.effects.records.append(
-                Record(record.topic, home, request.call_id.encode(), request.encode(), headers)
+                Record(record.topic, home, key, request.encode(), headers)
             )
         elif self._is_for_a_workflow(request):
             self.runs.accept(arrival)
@@ -310,8 +346,8 @@ class Partition:
                 return "oldest"
         return self._world.ages.of(record)
 
-    def _check(self, arrival: Arrival, *, with_home: bool) -> int:
-        """Returns the partition that should handle the request next.
+    def _check(self, arrival: Arrival, read: ReadInput | None) -> int:
+        """With `read`, returns the partition that should handle the request next.
 
         Tells the caller of any `BadValue`, which then goes on to become a dead letter.
         """
@@ -319,7 +355,7 @@ class Partition:
         request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
         try:
             check_json(request.input_json, f"the input of {request.capability}")
-            return self._home_of(request) if with_home else self._number
+            return self._homing.home_of(request, read) if read else self._number
         except BadValue as error:
             failure = _refusal(error).without(request.carried_secrets())
             failure.dead_lettered = True
@@ -327,52 +363,6 @@ class Partition:
             if request.parent is None:  # it gets no row, so this is all that a viewer can see
                 self._world.event("ended", request, failure=failure)
             raise type(error)(failure.message) from None
-
-    def _home_of(self, request: Request) -> int:
-        """The partition that should handle the request next. Fills in a keyed run's key."""
-        partitions = self._world.layout.partitions
-        workflow = self._world.service._newest(request.capability)
-        if request.key is None and workflow and workflow.key:
-            entry = self._world.layout.entry_of(request.capability)
-            if entry != self._number:
-                return entry
-            moved_key = row_key("moved", request.capability, request.call_id)
-            if moved := self._state.get(moved_key, MovedRow):
-                request.key = moved.key
-            else:
-                request.key = workflow.key_of(workflow.capability._decode_input(request.input_json))
-            expires_at = self._world.now + self._world.layout.duplicate_window
-            self._state.put(moved_key, MovedRow(key=request.key or "", expires_at=expires_at))
-        return partition_of(request.home, partitions)
-
-    def _name_run(self, request: Request, source: Source) -> int:
-        """Gives a record's request its own id, and returns the partition that owns it.
-
-        It keeps the id that it came under if the first release accepted a run with that id.
-        """
-        if source.run_id in (None, request.call_id):
-            return self._number
-        stored = self.runs.find(request)
-        if stored and stored.request.source and stored.request.source.run_id is None:
-            text = (
-                f"skipped {source.topic}[{source.partition}]@{source.offset}: it parses to the "
-                f"same value as run {request.call_id}, which an earlier release accepted"
-            )
-            self._world.effects.warnings.append(Notice(text, request, is_run=True))
-            return self._number
-        request.call_id, source.counted = source.run_id or "", True
-        # Offsets rise only along one path, and in a rolling upgrade an older worker compares them.
-        source.topic_id = f"{source.topic_id[:200]}/{self._number}"
-        return self._home_of(request)
-
-    def _was_taken_in(self, request: Request, source: Source) -> bool:
-        """True when the group's offsets have expired, and intake is reading old records again."""
-        key = row_key("source", request.capability, source.topic_id, source.partition)
-        highest = self._state.get(key, SourceRow)
-        if highest is not None and source.offset <= highest.offset:
-            return True
-        self._state.put(key, SourceRow(offset=source.offset))
-        return False
 
     def _is_for_a_workflow(self, request: Request) -> bool:
         # A ticket whose workflow has been removed is parked, not failed.
@@ -388,10 +378,9 @@ class Partition:
             if address is None:
                 raise
             outcome.failure = _refusal(error)
-        self._world.acknowledge(
-            tag_of(record), outcome.failure.message if outcome.failure else None
-        )
-        request = Request(capability=answer.capability, call_id=answer.call_id)
+        refusal, data_key = outcome.failure.message if outcome.failure else None, answer.data_key
+        self._world.acknowledge(tag_of(record), refusal, data_key=refusal and data_key)
+        request = Request(capability=answer.capability, call_id=answer.call_id, data_key=data_key)
         self._requests.reply(request, outcome, [address] if address else [], None)
 
     def _on_question_closed(self, question: QuestionRow) -> None:

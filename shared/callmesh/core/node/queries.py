@@ -50,7 +50,7 @@ class _Reading:
 def reports_for(
     query: Query, service: str, table: PartitionTable, *, with_secrets: bool = False
 ) -> list[Report]:
-    """More than one, if what was found does not fit in a record."""
+    """More than one, if what was found does not fit in a record, or is under data keys."""
     table.settle()
     found, after = _by_id(query, table) if query.ids else _newest(query, table)
     reports = [Report(query_id=query.call_id, service=service, partition=table.number)]
@@ -60,13 +60,27 @@ def reports_for(
             shown = each.row.request.shown_output(outcome.output)
             each.masked, outcome.output = shown != outcome.output, shown
         more = len(each.model_dump_json(exclude_none=True).encode())
-        if size and size + more > MAX_VALUE_BYTES:
-            reports.append(reports[-1].model_copy(update={"found": []}))
-            reports[-2].continued, size = True, 0
+        data_key = None if _has_no_text(each) else each.row.request.data_key
+        if size and (size + more > MAX_VALUE_BYTES or data_key != reports[-1].data_key):
+            _begin_another(reports)
+            size = 0
         reports[-1].found.append(each)
-        size += more
+        reports[-1].data_key, size = data_key, size + more
+    if reports[-1].data_key:  # the last must arrive, even if that key is erased
+        _begin_another(reports)
     reports[-1].next, reports[-1].reading_history = after, table.is_reading("history")
     return reports
+
+
+def _begin_another(reports: list[Report]) -> None:
+    reports.append(reports[-1].model_copy(update={"found": [], "data_key": None}))
+    reports[-2].continued = True
+
+
+def _has_no_text(found: Found) -> bool:
+    """Most runs in a list, which then need no report and no key each."""
+    outcome = found.row.outcome
+    return outcome is not None and outcome.failure is None and outcome.output is None
 
 
 def _readable(table: PartitionTable) -> list[IndexedRows]:

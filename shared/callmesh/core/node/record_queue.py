@@ -31,3 +31,7 @@ class RecordQueue:
         if len(self._records) <= _HIGH_RECORDS // 2 and self._bytes <= _HIGH_BYTES // 2:
             self.crowded = False
         return record
+
+    def put_back(self, record: Record) -> None:
+        self._records.appendleft(record)
+        self._bytes += len(record.value or b"")

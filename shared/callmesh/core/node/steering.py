@@ -12,6 +12,7 @@ from callmesh.core.runs.runs import Runs
 from callmesh.core.serving.early import Early, why_needless
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.audit import ActionTag, with_tag
+from callmesh.protocol.erasure import erased_failure
 from callmesh.protocol.messages import (
     AnySteering,
     Cancel,
@@ -98,6 +99,8 @@ def _why_needless(message: AnySteering, row: RunRow | JobRow | None) -> str | No
     if isinstance(message, RetryRun):
         if not isinstance(row, RunRow):
             return "the run is past the duplicate window"
+        if row.request.erased:
+            return erased_failure().message
         return None if row.revision == message.revision else "the run has already been retried"
     if row and row.outcome:
         return f"the run had already ended, as {row.outcome.status}"

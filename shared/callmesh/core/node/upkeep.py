@@ -42,6 +42,7 @@ class Upkeep:
         self._lines.add(self._state, lambda key: self._owner_of(key).admit(key))
         for agenda in self._agendas.values():
             agenda.look_ahead()
+        self._renew_soon("state")
         # This may be the code that parked runs were waiting for, or one that needs no approval.
         for index in self._state.table.state.tallies:
             kind, _, capability = index.partition("/")
@@ -50,6 +51,7 @@ class Upkeep:
 
     def on_history_read(self) -> None:
         self._history.look_ahead()
+        self._renew_soon("history")
 
     def drop(self) -> None:
         self._lines.drop(self._state.partition)
@@ -82,6 +84,15 @@ class Upkeep:
             delete_all(self._state.table, f"step/{key}")
         elif kind == "memory":
             delete_all(self._state.table, f"conversation/{name}")
+
+    def _renew_soon(self, changelog: Changelog) -> None:
+        """So that compaction takes what is in clear, under an old key, or erased."""
+        if self._state.table.rows(changelog).first("outdated"):
+            self._state.set_chore(f"renew {changelog}", 0, partial(self._renew, changelog))
+
+    def _renew(self, changelog: Changelog) -> None:
+        self._state.table.renew_outdated(changelog)
+        self._renew_soon(changelog)
 
     def _needs_approval(self, capability: str) -> bool:
         definition = self._state.world.service._definition(capability)

@@ -70,6 +70,9 @@ def row_moves(homes: Homes, forward_until: float) -> Iterator[list[Change]]:
             for gone in *_journal_of(homes, row), row:
                 dropped.add((gone.partition, gone.key))
                 yield [gone._replace(value=None)]
+    for row in _rows(homes, ("state",), "erasure/"):  # its rows may go to any partition
+        lacking = (n for n in range(homes.after) if homes.table.open(n).get(row.key) is None)
+        yield from ([row._replace(partition=number)] for number in list(lacking))
     for row in _rows(homes, _CHANGELOGS):
         if (row.partition, row.key) not in dropped and (move := _part(homes, row, forward_until)):
             yield move

@@ -13,6 +13,7 @@ from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.run import Run
 from callmesh.core.workflow.commands import Ending
 from callmesh.definitions import DEFAULT_MEMORY_TTL, Topic
+from callmesh.protocol.erasure import data_key_headers
 from callmesh.protocol.headers import trace_headers
 from callmesh.protocol.messages import (
     Failure,
@@ -54,7 +55,7 @@ class Closing:
             failure.retryable, failure.retry_after = True, 0.0
         outcome = ending.outcome.without(self._world.layout.secrets)
         if outcome.traceback:
-            self._parts.warn(run, f"failed:\n{outcome.traceback}")
+            self._parts.warn(run, "failed", f":\n{outcome.traceback}")
         outcome = self._parts.requests.settle(row, outcome, [])
         definition = self._world.service._newest(run.id[0])
         if definition and definition.output:
@@ -84,5 +85,5 @@ class Closing:
         result = Result.of(request.call_id, outcome, run.row.revision)
         topic = output._resolve(self._world.topics.namespace)
         key = request.home.encode()
-        headers = trace_headers(run.traceparent)
+        headers = [*trace_headers(run.traceparent), *data_key_headers(request.data_key)]
         self._world.effects.records.append(Record(topic, None, key, result.encode(), headers))

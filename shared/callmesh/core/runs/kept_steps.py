@@ -29,7 +29,7 @@ def end_steps(state: PartitionState, run: Run) -> None:
     """For a run that has completed."""
     prefix, key = steps_of_run(*run.id), run.row.request.key
     if key is not None and (parts := _last_parts(state, prefix)):
-        _add_turn(state, run.id[0], key, parts)
+        _add_turn(state, run.id[0], key, parts, run.data_key_of_memory)
     delete_all(state.table, prefix)
 
 
@@ -42,7 +42,9 @@ def _last_parts(state: PartitionState, prefix: str) -> list[StepRow]:
     return []
 
 
-def _add_turn(state: PartitionState, workflow: str, key: str, parts: list[StepRow]) -> None:
+def _add_turn(
+    state: PartitionState, workflow: str, key: str, parts: list[StepRow], data_key: str | None
+) -> None:
     memory_key, prefix = row_key("memory", workflow, key), conversation_of(workflow, key)
     row = state.get(memory_key, MemoryRow)
     memory = row.memory if row else {}
@@ -52,7 +54,7 @@ def _add_turn(state: PartitionState, workflow: str, key: str, parts: list[StepRo
         return
     first = 0 if parts[0].conversation == "replaces" else so_far["rows"]
     for number, part in enumerate(parts, first):
-        state.put(f"{prefix}/{number}", ConversationRow(text=part.value))
+        state.put(f"{prefix}/{number}", ConversationRow(text=part.value, data_key=data_key))
     delete_all(state.table, prefix, first + len(parts))
     now = {"turns": so_far["turns"] + 1, "rows": first + len(parts)}
-    state.put(memory_key, MemoryRow(memory=memory | {CONVERSATION: now}))
+    state.put(memory_key, MemoryRow(memory=memory | {CONVERSATION: now}, data_key=data_key))

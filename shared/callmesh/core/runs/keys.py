@@ -11,8 +11,9 @@ from pydantic_core import to_json
 from callmesh.core.runs.run import Run
 from callmesh.core.state.indexes import turn_of
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.rows import MemoryRow, row_key
-from callmesh.protocol.values import check_size
+from callmesh.protocol.values import OverLimit, check_size
 
 
 class Keys:
@@ -25,7 +26,7 @@ class Keys:
         """For a run that is open. A row that cannot expire also stays out of the history."""
         key = _key(run)
         if key and run.open and (row := self._state.get(key, MemoryRow)) and row.expires_at:
-            self._state.put(key, MemoryRow(memory=row.memory))
+            self._state.put(key, MemoryRow(memory=row.memory, data_key=row.data_key))
 
     def leave(self, run: Run, memory_ttl: float) -> str | None:
         """For a run whose end is stored. Returns the row key of the next on its key, if any."""
@@ -56,18 +57,8 @@ class Keys:
         # By their JSON, since Python takes 1, 1.0 and True for equal.
         if key is None or to_json(before) == to_json(after):
             return
-        deleted = before.keys() - after.keys()
-        memory = {
-            name: value for name, value in self.load_memory(run).items() if name not in deleted
-        }
-        memory |= {
-            name: value
-            for name, value in after.items()
-            if name not in before or to_json(before[name]) != to_json(value)
-        }
-        check_size(len(to_json(memory)), "ctx.memory, with what later runs have added,")
-        if memory:
-            self._state.put(key, MemoryRow(memory=memory))
+        if memory := _merged(before, after, self.load_memory(run)):
+            self._state.put(key, MemoryRow(memory=memory, data_key=run.data_key_of_memory))
         else:
             self._state.delete(key)
 
@@ -75,6 +66,22 @@ class Keys:
         if row := self._state.get(key, MemoryRow):
             row.expires_at = self._state.world.now + seconds
             self._state.put(key, row)
+
+
+def _merged(before: dict[str, Any], after: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    if any(map(is_reference, (before, after, now))):
+        if now != before:
+            raise OverLimit("later runs have changed ctx.memory, which is too big to be merged")
+        return after
+    deleted = before.keys() - after.keys()
+    memory = {name: value for name, value in now.items() if name not in deleted}
+    memory |= {
+        name: value
+        for name, value in after.items()
+        if name not in before or to_json(before[name]) != to_json(value)
+    }
+    check_size(len(to_json(memory)), "ctx.memory, with what later runs have added,")
+    return memory
 
 
 def _key(run: Run) -> str | None:

@@ -30,6 +30,6 @@ class RunParts:
     def weigh(self, run: Run) -> None:
         self.residency.waiting.weigh(run)
 
-    def warn(self, run: Run, what: str) -> None:
-        notice = Notice(f"run {run.id[1]} {what}", run.row.request, is_run=True)
+    def warn(self, run: Run, what: str, quoting: str) -> None:
+        notice = Notice(f"run {run.id[1]} {what}", run.row.request, is_run=True, quoting=quoting)
         self.state.world.effects.warnings.append(notice)

@@ -119,6 +119,8 @@ class Residency:
     def _evict(self, run: Run) -> None:
         if any(self._state.timer(kind, run.key) is not None for kind in _PASSING_TIMERS):
             return
+        if self._state.world.transfers.has(run):
+            return
         if self._calls.can_leave_memory(run.id) and not self.waiting.is_awaited_on_key(run):
             self._instances.discard(run)
             self._put_away(run)

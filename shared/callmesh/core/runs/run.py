@@ -5,6 +5,7 @@ from typing import Literal
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.traces import span_of_work
 from callmesh.core.workflow.journal import Journal
+from callmesh.core.workflow.run_blobs import Shelf
 from callmesh.protocol.lifecycles import RUN, RunMove, RunPhase
 from callmesh.protocol.rows import Line, RunRow
 
@@ -12,7 +13,7 @@ from callmesh.protocol.rows import Line, RunRow
 class Run:
     __slots__ = (
         *("_state", "_traceparent", "has_redrives", "id", "in_line", "is_heavy"),
-        *("journal", "key", "partition", "phase", "row", "row_bytes", "wakes_from"),
+        *("journal", "key", "partition", "phase", "row", "row_bytes", "shelf", "wakes_from"),
     )
 
     def __init__(
@@ -23,7 +24,7 @@ class Run:
         self.partition = state.partition
         self.row = row
         self.row_bytes = row_bytes
-        self.journal = Journal(state, key, is_new=is_new)
+        self.journal = Journal(state, key, row.request.data_key, is_new=is_new)
         self.phase: RunPhase = "queued"
         self.in_line: tuple[Line, float] | None = (
             None  # and since when; it is about to leave memory
@@ -31,6 +32,7 @@ class Run:
         self.has_redrives = False  # held calls that go out once it has room
         self.is_heavy: bool | None = None  # whether its last step here was
         self.wakes_from = 0.0  # its timers wait so long for replies that came in time
+        self.shelf: Shelf | None = None
         self._state = state
         self._traceparent: str | None = None
 
@@ -39,6 +41,11 @@ class Run:
         if self._traceparent is None:
             self._traceparent = span_of_work(self.row).traceparent
         return self._traceparent
+
+    @property
+    def data_key_of_memory(self) -> str | None:
+        """A run that has named nobody is erased with its callees, but its key's memory is not."""
+        return None if self.row.request.has_subject is False else self.row.request.data_key
 
     def move(self, move: RunMove) -> None:
         self.phase = RUN.after(self.phase, move)

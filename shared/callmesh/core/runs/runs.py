@@ -27,6 +27,9 @@ from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.core.workflow.replay import CannotContinue
+from callmesh.core.workflow.run_blobs import NeedsBlob
+from callmesh.protocol.blobs import BlobLost
+from callmesh.protocol.erasure import erased_failure, erased_request
 from callmesh.protocol.messages import (
     Addressed,
     Cancel,
@@ -114,15 +117,18 @@ class Runs:
                 order=0,
             )
             self._enter(key, row, is_new=True)
+        elif row.request.erased and request.turn > row.request.turn:
+            self._requests.refuse(arrival, erased_failure())
         elif self._requests.repeat(key, row, arrival):
             # The journal goes with the first input, whatever a repeat may carry.
-            row.request = replace(request, input=row.request.input)
+            row.request = replace(request, input=row.request.input, data_key=row.request.data_key)
             row.reply_to = reply_to
             self._reopen(key, row)
 
     def retry(self, message: RetryRun) -> None:
         row = self.find(message)
-        if row and row.outcome and row.outcome.failure and row.revision == message.revision:
+        has_failed = row and row.outcome and row.outcome.failure and not row.request.erased
+        if row and has_failed and row.revision == message.revision:
             row.request = replace(row.request, deadline=None)
             self._reopen(_key(message), row)
 
@@ -133,6 +139,12 @@ class Runs:
             run.save()
             failure = cancelled(cancel, may_have_happened=run.begun)
             self._stepper.interrupt(run, failure, cancel.force)
+
+    def erase(self, key: str) -> None:
+        """Its code does not get to clean up, as that would take its data."""
+        if run := self._residency.load(key):
+            run.row.request, run.row.recalled = erased_request(run.row.request), None
+            self._stepper.closing.fail(run, erased_failure())
 
     def signal(self, signal: Signal) -> None:
         run = self._residency.load(_key(signal))
@@ -180,7 +192,9 @@ class Runs:
             return self._driver.answer_type(run, question.id)
         except CannotContinue as why:
             self._stepper.park(run, str(why))
-            return None
+        except (NeedsBlob, BlobLost):
+            pass
+        return None
 
     def on_question_closed(self, question: QuestionRow) -> None:
         run = self._asker_of(question)
@@ -261,7 +275,9 @@ class Runs:
         self._keys.keep_memory(run)
         self._set_deadline(run)
         self._deadlocks.watch(run)
-        if cancel := self._requests.early.take_cancel(row.request):
+        if row.request.erased:
+            self._stepper.closing.fail(run, erased_failure())
+        elif cancel := self._requests.early.take_cancel(row.request):
             self._stepper.closing.fail(run, cancelled(cancel, may_have_happened=False))
         else:
             self._stepper.begin(run)

@@ -7,6 +7,7 @@ and takes its entries later in the order in which they came.
 
 from functools import partial
 
+from callmesh.core.runs.blob_waits import wait_for_blob
 from callmesh.core.runs.closing import Closing
 from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.driver import Driver
@@ -18,7 +19,9 @@ from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Queued
 from callmesh.core.workflow.commands import Ending
 from callmesh.core.workflow.replay import CannotContinue
+from callmesh.core.workflow.run_blobs import NeedsBlob
 from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.blobs import BlobLost
 from callmesh.protocol.limits import MAX_ERROR_BYTES
 from callmesh.protocol.messages import (
     Failure,
@@ -92,8 +95,11 @@ class Stepper:
     def _rewind(self, run: Run, failed_at: int) -> None:
         try:
             self._driver.rewind(run, failed_at)
-        except CannotContinue as why:
-            self.park(run, str(why))
+        except (CannotContinue, BlobLost) as why:
+            self._stop_for(run, why)
+            return
+        except NeedsBlob as need:
+            wait_for_blob(self._world, run, need.what, partial(self.begin, run))
             return
         run.row.failed_at = None
         run.save()
@@ -200,6 +206,9 @@ class Stepper:
             self._deliver(run, cause)
 
     def _deliver(self, run: Run, cause: Cause | None) -> None:
+        if self._world.transfers.has(run):
+            self._wait_for_blob(run, cause)
+            return
         starts = self._starts_of_next_entry(run) if run.journal.has_undelivered else 0
         if starts >= DELIVERIES_LIMIT:
             message = f"{DELIVERIES_LIMIT} workers died while running this workflow"
@@ -236,24 +245,41 @@ class Stepper:
         if run.open and run.phase != "quarantined":
             self.wake(run, None)
 
+    def _wait_for_blob(self, run: Run, cause: Cause | None) -> None:
+        if cause:
+            run.journal.append(cause)
+        self._state.clear_timer("wake", run.key)
+        self._parts.weigh(run)
+
+    def _on_blob(self, run: Run) -> None:
+        """It is not suspected again: the delivery that was counted has yet to happen."""
+        if not (run.halt or run.phase == "quarantined"):
+            self._advance(run, None, has_waited=True)
+
     def _advance_unless_paused(self, run: Run) -> None:
         if not run.row.paused:
             self._advance(run, None)
 
-    def _advance(self, run: Run, cause: Cause | None) -> None:
+    def _advance(self, run: Run, cause: Cause | None, *, has_waited: bool = False) -> None:
         if self._world.is_batch_full:
             if cause:
                 run.journal.append(cause)
             self.rest(run)
             return
         cpu = self._cpu
-        not_before, began = self._world.now if cpu.has_waited(run) else 0.0, cpu.begin_step(run)
+        not_before = self._world.now if has_waited or cpu.has_waited(run) else 0.0
+        began = cpu.begin_step(run)
         try:
             must_stop = partial(cpu.has_had_its_turn, began)
             ending = self._driver.advance(run, cause, must_stop, not_before)
-        except CannotContinue as why:
+        except (CannotContinue, BlobLost) as why:
             cpu.end_step(run, began)
-            self.park(run, str(why))
+            self._stop_for(run, why)
+            return
+        except NeedsBlob as need:
+            cpu.end_step(run, began)
+            wait_for_blob(self._world, run, need.what, partial(self._on_blob, run))
+            self._wait_for_blob(run, None)
             return
         cpu.end_step(run, began)
         if ending is None:
@@ -264,7 +290,8 @@ class Stepper:
                 self._wait_for_cpu(run, None)
             return
         try:
-            self._parts.keys.save_memory(run, ending.memory_before or {}, ending.memory_after or {})
+            after = ending.memory.data if ending.memory else {}
+            self._parts.keys.save_memory(run, ending.memory_before or {}, after)
         except OverLimit as error:
             failure = Failure(kind=error.kind, message=str(error))
             outcome = Outcome(failure=failure, usage=ending.outcome.usage)
@@ -281,6 +308,12 @@ class Stepper:
             self._state.set_timer("resume", run.key, AT_ONCE, partial(self.resume, run))
         self._parts.weigh(run)
 
+    def _stop_for(self, run: Run, why: CannotContinue | BlobLost) -> None:
+        if isinstance(why, CannotContinue):
+            self.park(run, str(why))
+        else:
+            self.closing.fail(run, Failure(kind=why.kind, message=str(why)))
+
     def park(self, run: Run, why: str) -> None:
         run.in_line = None
         run.row.parked = clip(why, 2 * MAX_ERROR_BYTES)
@@ -291,7 +324,7 @@ class Stepper:
             run.journal.write(run.journal.delivered, entry)
         self._state.clear_timer("wake", run.key)
         self._world.event("parked", run.row.request, text=run.row.parked)
-        self._parts.warn(run, f"is parked: {run.row.parked}")
+        self._parts.warn(run, "is parked", f": {run.row.parked}")
         self._parts.weigh(run)
 
 

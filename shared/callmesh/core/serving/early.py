@@ -99,6 +99,8 @@ class Early:
 
     def _put(self, key: str, row: EarlyRow) -> None:
         row.expires_at = self._world.now + self._world.layout.duplicate_window
+        messages = filter(None, [*row.signals, row.cancel])
+        row.data_key = next(filter(None, (message.data_key for message in messages)), None)
         self._state.put(key, row)
 
     def expire(self, key: str) -> None:

@@ -45,6 +45,7 @@ class Questions:
         own = None if command.timeout is None else now + command.timeout
         deadline = min(filter(None, [own, *limits]), default=None)
         row = QuestionRow(
+            data_key=run.request.data_key,
             id=command.call_id,
             asker=run.request.without_input(),
             queue=command.queue,
@@ -67,9 +68,13 @@ class Questions:
         given = json.dumps(request.input, sort_keys=True)
         question_id = digest("approval", request.capability, request.call_id, given)
         earlier = self._state.get(_key(question_id), QuestionRow)
+        if earlier is None and self._world.layout.ring_digest:  # or it is from before encryption
+            question_id = self._world.layout.keyed("approval", question_id)
+            earlier = self._state.get(_key(question_id), QuestionRow)
         if earlier and (earlier.state == "open" or earlier.is_granted):
             return not earlier.is_granted
         row = QuestionRow(
+            data_key=request.data_key,
             id=question_id,
             asker=request.without_input(),
             approval=True,
@@ -191,7 +196,11 @@ def _as_call(row: QuestionRow) -> Request:
         return row.asker
     asker = row.asker
     return Request(
-        capability=f"ask:{row.queue}", call_id=row.id, root=asker.root_id, parent=asker.call_id
+        data_key=row.data_key,
+        capability=f"ask:{row.queue}",
+        call_id=row.id,
+        root=asker.root_id,
+        parent=asker.call_id,
     )
 
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from callmesh.protocol.headers import FOR_PARTITION
 from callmesh.protocol.names import Topics
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Record, without_header
 
 # A little over the time between heartbeats. A dead worker's backlog is then spread as usual.
 _BELIEVED_SECONDS = 4.0
@@ -72,5 +72,4 @@ def carried_for(record: Record, partitions: int) -> int | None:
 
 def sent_on(record: Record, partition: int) -> Record:
     """For a record whose work has moved, so that the header must not bring it back."""
-    headers = [header for header in record.headers if header[0] != FOR_PARTITION]
-    return record._replace(partition=partition, headers=headers)
+    return without_header(record, FOR_PARTITION)._replace(partition=partition)

@@ -9,6 +9,7 @@ from callmesh.protocol.messages import LeasedCall
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import (
     Condition,
+    Encryption,
     Heartbeat,
     Pause,
     Recall,
@@ -34,6 +35,7 @@ class Directory:
     def __init__(self, own_service: str | None = None) -> None:
         self.registrations: dict[str, Registration] = {}
         self.paused: set[str] = set()
+        self.encryption: Encryption | None = None
         self.carriers = Carriers()
         self.heartbeats: dict[str, float] = {}
         self.answering: dict[str, bool] = {}  # whether each service's workers answer queries
@@ -88,6 +90,9 @@ class Directory:
                 return self._hear(entry.service, record)
             case Pause():
                 self.paused.add(entry.capability)
+            case Encryption():
+                entry.has_data_keys |= bool(self.encryption and self.encryption.has_data_keys)
+                self.encryption = entry
             case Condition():
                 return self._note_condition(entry, record.offset)
             case Recall():

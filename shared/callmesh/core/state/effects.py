@@ -1,9 +1,12 @@
 """What the core asks its host to do. Rows are the other effect: see `table.py`."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from callmesh.core.state.observations import Notice, Observation
 from callmesh.definitions import AgentDefinition
+from callmesh.protocol.big import Big
+from callmesh.protocol.blobs import BlobRef
 from callmesh.protocol.events import Draft
 from callmesh.protocol.messages import Request
 from callmesh.protocol.records import Record
@@ -22,6 +25,22 @@ class Begin:
     earlier: Earlier | None = None  # None if it cannot take steps
 
 
+class Transfer(NamedTuple):
+    """Load a blob, or save a value, for however long the store is down."""
+
+    number: int
+    what: BlobRef | Big
+    data_key: str | None
+
+
+class Filing(NamedTuple):
+    """Make a data key. With a subject's digest, file it there, and the other key too."""
+
+    data_key: str
+    subject: str | None
+    other_key: str | None
+
+
 @dataclass(slots=True, eq=False)
 class Effects:
     # Sent in the transaction that holds this step's rows and input offsets.
@@ -35,6 +54,10 @@ class Effects:
     announcements: list[Record] = field(default_factory=list)
     # Sent after it commits: someone else's topic must not be able to fail a transaction.
     outside_replies: list[Record] = field(default_factory=list)
+    # Stored before that transaction begins.
+    filings: list[Filing] = field(default_factory=list)
+    erased: list[str] = field(default_factory=list)  # data keys, of which no copy may be kept
+    transfers: list[Transfer] = field(default_factory=list)
     begin: list[Begin] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
     # Executions, and how many of their jobs' steps are committed.

@@ -94,6 +94,10 @@ class IndexedRows:
                 self._add_entry(entry, key)
         self._buffer.set(self._rows + key, b"%b\0%b" % ("\n".join(entries).encode(), value))
 
+    def mark(self, index: str, key: str, *, is_marked: bool) -> None:
+        """For an index that does not follow from the rows. The key need have none."""
+        (self._add_entry if is_marked else self._remove_entry)(f"{index} -", key)
+
     def clear(self) -> None:
         """Only while the buffer is empty."""
         start, stop = f"{self._prefix}/", f"{self._prefix}/{_LAST}"

@@ -15,6 +15,11 @@ indexes as the one that was lost, and none of them needs to be written to Kafka.
 | `listed/<group>`, `keyed/<key>` | What `runs list` shows | Newest first |
 | `deferred/<lane>`, `unreadable` | Those rows | Key |
 | `deferred_for/<capability>/<id>` | Deferred signals and commands, not yet passed on | Key |
+| `unopened/<capability>` | Requests that wait for a big input | Key |
+| `under/<data key>` | What an erasure must find. Calls and journals go with their runs. | Key |
+| `erasures` | Those that are unfinished | Key |
+
+One more follows from a row's record instead: `outdated` has the keys that need a new one.
 """
 
 import struct
@@ -27,6 +32,8 @@ from callmesh.protocol.rows import (
     DeferredRow,
     DetachedRow,
     EarlyRow,
+    EntryRow,
+    ErasureRow,
     Expiring,
     ForwardRow,
     JobRow,
@@ -54,6 +61,14 @@ def changelog_of(row: Row) -> Changelog:
 
 def entries_of(row: Row, changelog: Changelog) -> list[str]:
     """Each is `<index> <sort key>`, or `#<tally>`."""
+    entries = _entries_by_kind(row, changelog)
+    holder = row.request if isinstance(row, RunRow | JobRow) else row
+    if (data_key := getattr(holder, "data_key", None)) and not isinstance(row, CallRow | EntryRow):
+        entries.append(f"{under(data_key)} -")
+    return entries
+
+
+def _entries_by_kind(row: Row, changelog: Changelog) -> list[str]:
     match row:
         case CallRow():
             return [f"{row_key('parts', row.workflow, row.request.parent)} -"]
@@ -71,7 +86,7 @@ def entries_of(row: Row, changelog: Changelog) -> list[str]:
         case EarlyRow():
             entries = ["#early"]
         case _:
-            entries = []
+            entries = ["erasures -"] if type(row) is ErasureRow else []
     if isinstance(row, Expiring) and row.expires_at is not None:
         entries.append(f"expiry {time_key(row.expires_at)}")
         if changelog_of(row) != changelog:
@@ -108,10 +123,21 @@ def _of_work(row: RunRow | JobRow) -> list[str]:
 
 
 def _of_deferred(row: DeferredRow) -> list[str]:
+    if row.unopened:
+        index = unopened_for(row.message.capability)
+        return [f"{index} -", f"#{index}", "#deferred/unopened"]
     entries = [f"deferred/{row.lane} -", f"#deferred/{row.lane}"]
     if isinstance(row.message, AnySteering) and not row.message.relayed:
         entries.append(f"{deferred_for(row.message)} -")
     return entries
+
+
+def unopened_for(capability: str) -> str:
+    return f"unopened/{capability}"
+
+
+def under(data_key: str) -> str:
+    return f"under/{data_key}"
 
 
 def turn_of(request: Request) -> str:

@@ -71,6 +71,7 @@ class Notice(NamedTuple):
     text: str
     about: Request | None = None
     is_run: bool = False
+    quoting: str = ""  # the end of the line, which may hold a user's text
 
 
 @dataclass(slots=True)

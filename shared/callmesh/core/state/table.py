@@ -17,9 +17,10 @@ from callmesh.core.state.indexed_rows import IndexedRows
 from callmesh.core.state.indexes import changelog_of, entries_of
 from callmesh.core.state.store import Store, WriteBuffer, Writes
 from callmesh.core.state.young_rows import Draft, YoungRow
+from callmesh.protocol.erasure import ERASED_HEADER, OUTDATED_HEADER
 from callmesh.protocol.names import Changelog
 from callmesh.protocol.records import Record
-from callmesh.protocol.rows import Expiring, Row, UnreadableRow, decode_row
+from callmesh.protocol.rows import ErasureRow, Expiring, Row, UnreadableRow, decode_row, row_key
 from callmesh.settings import MAX_PARTITIONS
 
 _RECORD_BYTES = Record("", None, None, None).size
@@ -206,10 +207,14 @@ class PartitionTable:
     def read(self, changelog: Changelog, records: Iterable[Record], reached: int) -> None:
         """Applies the next records. `reached` is the offset that the reader has come to."""
         rows, reading = self.rows(changelog), self._reading[changelog]
-        latest = {(record.key or b"").decode(errors="replace"): record.value for record in records}
-        for key, value in latest.items():
+        latest = {(record.key or b"").decode(errors="replace"): record for record in records}
+        has_outdated = rows.first("outdated") is not None
+        for key, record in latest.items():
             if key not in reading.written:
+                value = record.value
                 rows.replace(key, value, () if value is None else _entries(key, value, changelog))
+                if record.headers or has_outdated:
+                    self._note_sealing(rows, key, record)
         checkpoint = self._checkpoint(changelog)
         checkpoint.offset = max(checkpoint.offset, reached)
         self._table.touched.setdefault(self.number)
@@ -220,6 +225,14 @@ class PartitionTable:
             self.note_written(changelog, checkpoint.offset)
             if unreadable := rows.first("unreadable"):
                 decode_row(unreadable.key, rows.get(unreadable.key) or b"")
+
+    def _note_sealing(self, rows: IndexedRows, key: str, record: Record) -> None:
+        erased = record.header(ERASED_HEADER)
+        is_outdated = erased is not None or record.header(OUTDATED_HEADER) is not None
+        rows.mark("outdated", key, is_marked=is_outdated)
+        if erased:  # this store may have other rows under that key, from before
+            erasure, name = ErasureRow(), row_key("erasure", erased.decode())
+            self.state.replace(name, erasure.encode(), entries_of(erasure, "state"))
 
     def note_written(self, changelog: Changelog, up_to: int) -> None:
         self.offsets[changelog] = max(self.offsets[changelog], up_to)
@@ -337,6 +350,14 @@ class PartitionTable:
             self.put(key, row)
         else:
             self._table.note(("state", self.number), key, value, existed=True)
+
+    def renew_outdated(self, changelog: Changelog) -> None:
+        """Gives one such key a new record: its row, or a deletion."""
+        rows = self.rows(changelog)
+        if first := rows.first("outdated"):
+            self.settle()
+            rows.mark("outdated", first.key, is_marked=False)
+            self._table.note((changelog, self.number), first.key, rows.get(first.key), existed=True)
 
     def _knows_history_of(self, key: str) -> bool:
         reading = self._reading.get("history")

@@ -1,5 +1,6 @@
 """What all parts of one worker's core share."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,8 +15,10 @@ from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Countable, Counted, Notice, Observation
 from callmesh.core.state.table import Table
 from callmesh.core.state.timers import TimerId, Timers
+from callmesh.core.state.transfers import Transfers
 from callmesh.protocol.audit import RECEIPT, ActionTag, tag_of
 from callmesh.protocol.base import Usage
+from callmesh.protocol.erasure import data_key_of
 from callmesh.protocol.events import Draft, draft_event, event_records
 from callmesh.protocol.letters import DeadLetter, FailedCall
 from callmesh.protocol.limits import (
@@ -36,6 +39,7 @@ from callmesh.settings import DEFAULT_WINDOW
 # Nearly all events. Their size is estimated, so that they can be encoded together later.
 _OF_KNOWN_SIZE = "called", "started", "ended"
 _EVENT_BYTES = 500
+_MAX_ERASED_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +66,18 @@ class Layout:
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     # In early requests' digests, so that nobody can test guesses at a secret input against one.
     salt: str = field(default="", repr=False)
+    has_store: bool = False  # for blobs
+    # With encryption: digests a purpose and a text under the ring.
+    ring_digest: Callable[[str, str], str] | None = None
+    has_plain_ids: bool = True  # runs may have been named before encryption was turned on
+
+    @property
+    def can_erase(self) -> bool:
+        return self.has_store and self.ring_digest is not None
+
+    def keyed(self, purpose: str, text: str) -> str:
+        """For what is digested from a user's text, and then stays visible."""
+        return self.ring_digest(purpose, text) if self.ring_digest else text
 
     def entry_of(self, keyed_workflow: str) -> int:
         return entry_partition(keyed_workflow, self.first_partitions or self.partitions)
@@ -97,6 +113,10 @@ class World:
         self._size = size
         self.early_jobs = EarlyJobs()
         self.awaiting_commit: deque[tuple[int, Callable[[], None]]] = deque()
+        self.transfers = Transfers(self.timers, lambda each: self.effects.transfers.append(each))
+        # The latest. A record under one of them may have been decrypted already.
+        self.erased: dict[str, None] = {}
+        self._data_keys_made = itertools.count()
 
     @property
     def is_batch_full(self) -> bool:
@@ -137,6 +157,16 @@ class World:
         A bigger one is counted by `called` or `ended`.
         """
         self._size.record_bytes += min(len(value.text), MAX_PREVIEW_BYTES)
+
+    def new_data_key(self) -> str:
+        return digest(self.layout.salt, self.layout.worker_id, next(self._data_keys_made))
+
+    def note_erased(self, data_key: str) -> None:
+        if data_key not in self.erased:
+            self.erased[data_key] = None
+            self.effects.erased.append(data_key)
+        if len(self.erased) > _MAX_ERASED_REMEMBERED:
+            del self.erased[next(iter(self.erased))]
 
     def count(self, what: Countable, capability: str | None) -> None:
         self.observe(Counted(what, capability))
@@ -206,11 +236,15 @@ class World:
             (self.effects.eager_drafts if eager else self.effects.drafts).append(event)
 
     def acknowledge(
-        self, tag: ActionTag | None, refusal: str | None = None, letter_id: str | None = None
+        self,
+        tag: ActionTag | None,
+        refusal: str | None = None,
+        letter_id: str | None = None,
+        data_key: str | None = None,
     ) -> None:
         """Says that an operator's message was taken, or why not. It is in no run's tree."""
         if tag is not None:
-            about = Request(capability=tag.capability or RECEIPT, call_id=tag.id)
+            about = Request(capability=tag.capability or RECEIPT, call_id=tag.id, data_key=data_key)
             text = refusal and clip(refusal, MAX_ERROR_BYTES)
             self.event(RECEIPT, about, text=text, data={"part": tag.part, "letter": letter_id})
             self.effects.commit_soon = True
@@ -262,7 +296,8 @@ class World:
             offset=record.offset if record.offset >= 0 else None,
         )
         self._post(letter, record, None)
-        self.acknowledge(tag_of(record), letter.failure.message, letter.id)
+        data_key = data_key_of(record.value)
+        self.acknowledge(tag_of(record), letter.failure.message, letter.id, data_key)
 
     def give_up(
         self,
@@ -290,10 +325,13 @@ class World:
 
     def _post(self, letter: DeadLetter, original: Record, about: Request | None) -> None:
         self.count("dead_letters", letter.capability)
-        text = f"dead letter {letter.id}: {letter.failure.message}"
-        self.effects.warnings.append(Notice(text, about))
+        self.effects.warnings.append(notice_of(letter, about))
         record = letter.record(self.topics.dlq, original, self.layout.max_letter_bytes)
         self.effects.records.append(record)
+
+
+def notice_of(letter: DeadLetter, about: Request | None = None) -> Notice:
+    return Notice(f"dead letter {letter.id}", about, quoting=f": {letter.failure.message}")
 
 
 def _draft_of(event: AgentEvent, request: Request, service: str) -> Draft:

@@ -1,18 +1,18 @@
 """What a workflow asks for when it is woken, and the fingerprint that a replay must match."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from callmesh.core.workflow.run_values import RULES, Misreading, to_record
+from callmesh.core.workflow.run_values import Misreading, to_record
 from callmesh.definitions import Topic
 from callmesh.protocol.base import Usage
 from callmesh.protocol.messages import Cancel, Outcome, Request
 from callmesh.protocol.names import digest
 from callmesh.protocol.retry import Retry
-from callmesh.protocol.rows import CallRow, Reaction
+from callmesh.protocol.rows import CallRow, Cause, Reaction
 from callmesh.protocol.secrets import SecretFields, hide
 from callmesh.protocol.value_types import ValueType
 from callmesh.protocol.values import Json, canonical_json, clip
@@ -122,6 +122,14 @@ def identity_of(command: Command) -> str:
     return digest(command.canonical)
 
 
+def values_of(commands: Iterable[Command]) -> Iterator[Json]:
+    for command in commands:
+        if isinstance(command, StartCall):
+            yield command.input
+        elif isinstance(command, Detach):
+            yield command.request.input_json
+
+
 class Note(NamedTuple):
     """Progress. It is no command, so it can change under open runs."""
 
@@ -134,7 +142,7 @@ class Ending:
     outcome: Outcome
     failed_at: int | None = None
     memory_before: dict[str, Any] | None = None
-    memory_after: dict[str, Any] | None = None
+    memory: Json | None = None
 
 
 @dataclass(slots=True)
@@ -145,6 +153,14 @@ class Step:
     ending: Ending | None
     misreadings: list[Misreading]
     secrets: Set[str]
+    rules: int
+
+    @property
+    def values(self) -> Iterator[Json | None]:
+        """Those that can be big."""
+        yield from values_of(self.commands)
+        if self.ending and self.ending.outcome.failure is None:
+            yield from (self.ending.outcome.output_json, self.ending.memory)
 
     def reaction(self, revision: int) -> Reaction:
         texts = [command.canonical for command in self.commands]
@@ -158,7 +174,7 @@ class Step:
             commands=shown,
             wake_at=self.wake_at,
             revision=revision,
-            rules=RULES,
+            rules=self.rules,
             unread=to_record(self.misreadings) if self.misreadings else None,
         )
 
@@ -179,6 +195,14 @@ class Step:
     def reaction_bytes(self) -> int:
         """About how many its reaction takes in a row."""
         return 2 * _SHOWN_BYTES * (1 + min(len(self.commands), _COMMANDS_SHOWN))
+
+
+class Unsent(NamedTuple):
+    """A step that has been taken, with the entry that it followed."""
+
+    at: float
+    cause: Cause
+    step: Step
 
 
 def _show(command: str, known_digest: str | None, secrets: Set[str]) -> str:

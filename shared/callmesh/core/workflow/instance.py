@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import JsonValue
@@ -33,14 +34,19 @@ from callmesh.core.workflow.commands import (
     ReadCatalog,
     StartCall,
     Step,
+    Unsent,
     identity_of,
 )
 from callmesh.core.workflow.endings import explain_failure
 from callmesh.core.workflow.loop import PROTECTED, RunLoop
-from callmesh.core.workflow.run_values import FIRST_RULES, RULES, RunValues
+from callmesh.core.workflow.run_blobs import RunBlobs, as_given
+from callmesh.core.workflow.run_values import FIRST_RULES, RULES, RULES_WITH_BLOBS, RunValues
 from callmesh.definitions import Topic, WorkflowDefinition
 from callmesh.protocol import limits
+from callmesh.protocol.any_size import write_any_size
 from callmesh.protocol.base import Usage, add_usage
+from callmesh.protocol.big import Big
+from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.json_schema import schema_of
 from callmesh.protocol.messages import Cancel, Failure, Outcome, Request
 from callmesh.protocol.names import call_id_for, digest
@@ -73,6 +79,7 @@ from callmesh.workflow_context import WorkflowContext
 
 _MEMORY = ValueType[dict[str, Any]](dict[str, JsonValue])
 _MAX_NOTES_PER_STEP = 1000
+_REFERENCE_BYTES = 220
 # A step's transaction must hold each input once, in its call's row. Past this, it holds no copy.
 _MAX_BYTES_SENT_AT_ONCE = 4_000_000
 # A task inherits the budgets that were open where it was made.
@@ -84,7 +91,7 @@ class NoTimerDue(Exception):
 
 
 class Instance:
-    def __init__(self, definition: WorkflowDefinition, row: RunRow) -> None:
+    def __init__(self, definition: WorkflowDefinition, row: RunRow, *, has_store: bool) -> None:
         self.request = row.request
         # With the time, so that an id used again after its window gets new child ids.
         self.seed = digest(row.request.capability, row.request.call_id, row.accepted_at)
@@ -97,7 +104,11 @@ class Instance:
         self.sealed_at = 0
         self.open_calls: dict[str, tuple[Awaited, asyncio.Future[CallEnded]]] = {}
         self.compares_inputs = definition.compare_inputs
+        self.blobs = RunBlobs()
+        self.unsent: Unsent | None = None  # it waits for its big values to be saved
+        self._rules = RULES_WITH_BLOBS if has_store else RULES
         self._definition = definition
+        self._big_start: tuple[Any, Any] | None = None  # its input and memory, until they are read
         self._memory_before: dict[str, Any] = {}
         self._main: asyncio.Task[Any] | None = None
         self._entry = -1
@@ -117,12 +128,15 @@ class Instance:
 
     def apply(self, entry: EntryRow, revision: int) -> Step:
         """Delivers the next entry, and runs until everything is blocked."""
-        cause = entry.cause
+        cause = self.blobs.opened(entry.cause)
+        if type(cause) is Start and any(map(is_reference, (self.request.input, cause.memory))):
+            value_of = self.blobs.value_of
+            self._big_start = value_of(self.request.input), value_of(cause.memory)
         if isinstance(cause, TimerFired) and not self.loop.release_timer(entry.at):
             raise NoTimerDue
         self._entry += 1
         self._revision, self._step_bytes, self._event_bytes = revision, 0, 0
-        self._values.rules = entry.reaction.rules if entry.reaction else RULES
+        self._values.rules = entry.reaction.rules if entry.reaction else self._rules
         self.loop.now, self.loop.replaying = entry.at, entry.reaction is not None
         if isinstance(cause, TimerFired):
             self.loop.turn()
@@ -132,7 +146,14 @@ class Instance:
         commands, self._commands = list(self._commands.values()), {}
         notes, self._notes = self._notes, []
         misreadings, secrets = self._values.take_misreadings(), self._values.secrets
-        return Step(commands, notes, self.loop.next_timer(), ending, misreadings, secrets)
+        self.blobs.end_step()
+        wake_at = self.loop.next_timer()
+        return Step(commands, notes, wake_at, ending, misreadings, secrets, self._rules)
+
+    @property
+    def entries(self) -> int:
+        """How many it has been given."""
+        return self._entry + 1
 
     @property
     def now(self) -> float:
@@ -189,10 +210,10 @@ class Instance:
         request = Request(
             capability=capability.name,
             call_id=call_id or own_id,
-            input=written.data,
             retry=retry,
             secrets=capability._secrets,
         )
+        request.input_json = written
         command = Detach(request, f"start {capability.name} {canonical_json(essence)}")
         if kept := self._done_before(command):
             return kept.call_id
@@ -203,6 +224,7 @@ class Instance:
         own_id = self._next_id()
         self._make_room(0, by_first_rules=0)
         cancel = Cancel(capability=capability, call_id=call_id, reason=reason)
+        cancel.data_key = self.request.data_key
         self._commands[own_id] = CancelDetached(cancel, f"stop {capability} {call_id}")
 
     def publish(self, topic: Topic, value: Any, key: str | None) -> None:
@@ -278,7 +300,7 @@ class Instance:
             while self._signals[name]:
                 try:
                     data = self._signals[name].popleft()
-                    return self._values.decode(wanted, Json.of(data), f"signal {name}")
+                    return self._values.decode(wanted, as_given(data), f"signal {name}")
                 except BadValue as error:
                     self.note(f"passed over: {error}")
             arrived = self.loop.create_future()
@@ -345,15 +367,20 @@ class Instance:
         what, takes = capability._the_input, capability._input
         try:
             valid = takes.validate(value, what)
-            written = self._values.encode(takes.write, valid, what, value)
-            essence, size = essence_of(takes.adapter, valid), len(written.text)
+            whole = self._values.write(takes, valid, what, partial(takes.write, valid, what, value))
+            written = self._for_journal(whole)
+            is_big, size = isinstance(whole, Big), len(written.text) or _REFERENCE_BYTES
+            essence = whole.digest() if isinstance(whole, Big) else essence_of(takes.adapter, valid)
             is_old = self._values.rules == FIRST_RULES
             self._make_room(size, by_first_rules=len(canonical_json(essence)) if is_old else 0)
         except BadValue as error:
             raise refusal_of(capability, call_id, error) from None
         if capability._secrets:
-            self._values.note_secrets(written.data, takes.shape.secret_fields)
+            self._values.note_secrets(whole if is_big else written.data, takes.shape.secret_fields)
         return written, essence
+
+    def _for_journal(self, written: Json | Big) -> Json:
+        return self.blobs.stand_in_for(written) if isinstance(written, Big) else written
 
     def _make_room(self, size: int, *, by_first_rules: int) -> None:
         if self._values.rules == FIRST_RULES:
@@ -400,7 +427,10 @@ class Instance:
                 self._end_call(cause)
             case Start():
                 self._memory_before = cause.memory
-                self.memory = copy.deepcopy(cause.memory) if cause.memory else {}
+                if self._big_start and isinstance(big := self._big_start[1], Big):
+                    self.memory = big.data()
+                else:
+                    self.memory = copy.deepcopy(cause.memory) if cause.memory else {}
                 self._main = self.loop.create_task(self._run())
             case Delayed():
                 if delayed := self._delays.pop(cause.call_id, None):
@@ -443,12 +473,20 @@ class Instance:
 
     async def _run(self) -> Json:
         capability = self._definition.capability
-        given = self.request.input_json
-        value = self._values.decode(capability._input, given, capability._the_input)
-        output = await self._definition.handler(WorkflowContext(self), value)
+        output = await self._definition.handler(WorkflowContext(self), self._take_input())
+        gives, what = capability._output, capability._the_output
+        valid = gives.validate(output, what)
         # A record's run has no caller with the type: its output is for whoever reads the topic.
-        encode = capability._export_output if self.request.source else capability._encode_output
-        return self._values.encode(encode, output)
+        if self.request.source:
+            write = partial(gives.write_for_anyone, valid, what)
+        else:
+            write = partial(gives.write, valid, what, output)
+        return self._for_journal(self._values.write(gives, valid, what, write))
+
+    def _take_input(self) -> Any:
+        capability, big_start, self._big_start = self._definition.capability, self._big_start, None
+        given = as_given(big_start[0]) if big_start else self.request.input_json
+        return self._values.decode(capability._input, given, capability._the_input)
 
     # The end.
 
@@ -473,17 +511,20 @@ class Instance:
             return self._raised(bad, self._main_ended_at)
         outcome = Outcome(usage=self.usage)
         outcome.output_json = self._main.result()
-        return Ending(outcome, memory_before=self._memory_before, memory_after=memory)
+        return Ending(outcome, memory_before=self._memory_before, memory=memory)
 
     def _cancel_leftovers(self) -> None:
         for task, protected in list(self.loop.tasks.items()):
             if not (protected or task.cancelling()):
                 task.cancel()
 
-    def _encode_memory(self) -> dict[str, Any]:
+    def _encode_memory(self) -> Json | None:
         if not self.memory:
-            return {}
-        return dict(_MEMORY.export(_MEMORY.validate(self.memory, "ctx.memory"), "ctx.memory"))
+            return None
+        valid, what = _MEMORY.validate(self.memory, "ctx.memory"), "ctx.memory"
+        write = partial(_MEMORY.write_for_anyone, valid, what)
+        has_store = self._values.rules >= RULES_WITH_BLOBS
+        return self._for_journal(write_any_size(_MEMORY, valid, what, write, has_store=has_store))
 
     def _raised(self, error: BaseException, entry: int) -> Ending:
         return self._failed(

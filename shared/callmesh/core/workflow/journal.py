@@ -27,11 +27,17 @@ _MAX_MOVED_BYTES = 1_000_000
 class Journal:
     """Entries up to `delivered` have reached the workflow. The rest wait, as while it is parked."""
 
-    __slots__ = ("_last_at", "_run_key", "_state", "delivered", "length", "size", "wake_at")
+    __slots__ = (
+        *("_data_key", "_last_at", "_run_key", "_state"),
+        *("delivered", "length", "size", "wake_at"),
+    )
 
-    def __init__(self, state: PartitionState, run_key: str, *, is_new: bool = False) -> None:
+    def __init__(
+        self, state: PartitionState, run_key: str, data_key: str | None, *, is_new: bool = False
+    ) -> None:
         self._state = state
         self._run_key = run_key
+        self._data_key = data_key
         self._forget()
         if not is_new:
             self._scan()
@@ -88,7 +94,7 @@ class Journal:
     def next_entry(self, cause: Cause) -> EntryRow:
         # An earlier owner's clock may have been ahead of ours.
         self._last_at = max(self._last_at, self._state.world.now)
-        return EntryRow(at=self._last_at, cause=cause)
+        return EntryRow(at=self._last_at, cause=cause, data_key=self._data_key)
 
     def write(self, number: int, entry: EntryRow) -> None:
         key = entry_key(self._run_key, number)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 
 from callmesh.core.state.directory import Directory
@@ -10,7 +10,10 @@ from callmesh.core.workflow.commands import Ask, Detach, Publish, StartCall, Ste
 from callmesh.core.workflow.guard import install_io_guard
 from callmesh.core.workflow.instance import Instance, NoTimerDue
 from callmesh.core.workflow.loop import Stuck
+from callmesh.core.workflow.run_blobs import NeedsBlob, RunBlobs, Shelf, as_given
 from callmesh.core.workflow.run_values import FIRST_RULES, Misreading, RunValues, new_problem
+from callmesh.protocol.big import Big
+from callmesh.protocol.blobs import BlobLost, BlobRef, without_store
 from callmesh.protocol.messages import Outcome
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import (
@@ -31,7 +34,7 @@ class CannotContinue(Exception):
     """The deployed code cannot go on with this run. Other code may."""
 
 
-def new_instance(service: Service, row: RunRow, first: EntryRow) -> Instance:
+def new_instance(service: Service, row: RunRow, first: EntryRow, *, has_store: bool) -> Instance:
     name = row.request.capability
     if not isinstance(first.cause, Start):
         raise CannotContinue("its journal does not begin with a start")
@@ -41,7 +44,7 @@ def new_instance(service: Service, row: RunRow, first: EntryRow) -> Instance:
             f"it began on version {first.cause.version} of {name}, "
             f"which service {service.name} does not declare"
         )
-    return Instance(definition, row)
+    return Instance(definition, row, has_store=has_store)
 
 
 def replay(instance: Instance, entries: Iterable[EntryRow]) -> list[Misreading]:
@@ -50,7 +53,7 @@ def replay(instance: Instance, entries: Iterable[EntryRow]) -> list[Misreading]:
     Returns what the code does not read, where the journal does not say if the first pass did.
     """
     unchecked = []
-    for number, entry in enumerate(entries):
+    for number, entry in enumerate(entries, instance.entries):
         if entry.reaction is None:
             break
         try:
@@ -107,7 +110,10 @@ def deliver(instance: Instance, entry: EntryRow, revision: int) -> Step:
 
 
 def check_open_runs(
-    service: Service, rows: Mapping[str, bytes], directory: Directory | None = None
+    service: Service,
+    rows: Mapping[str, bytes],
+    directory: Directory | None = None,
+    load: Callable[[BlobRef], Big] | None = None,
 ) -> Iterator[tuple[RunRow, str | None]]:
     """Replays a partition's open runs, acting on nothing.
 
@@ -123,8 +129,8 @@ def check_open_runs(
         )
         entries = [e for e in (decode_row(k, rows[k]) for k in keys) if isinstance(e, EntryRow)]
         try:
-            found = _try_out(service, row, entries[: row.failed_at])
-        except CannotContinue as why:
+            found = _try_with_blobs(service, row, entries[: row.failed_at], load)
+        except (CannotContinue, BlobLost) as why:
             yield row, str(why)
             continue
         deployed = directory.find(row.request.capability) if directory else None
@@ -132,17 +138,34 @@ def check_open_runs(
         yield row, next(filter(None, problems), None)
 
 
-def _try_out(service: Service, row: RunRow, entries: list[EntryRow]) -> list[Misreading]:
+def _try_with_blobs(
+    service: Service, row: RunRow, entries: list[EntryRow], load: Callable[[BlobRef], Big] | None
+) -> list[Misreading]:
+    shelf = Shelf()
+    while True:
+        try:
+            return _try_out(service, row, entries, shelf if load else None)
+        except NeedsBlob as need:
+            if load is None or not isinstance(need.what, BlobRef):
+                raise without_store("its past") from None
+            shelf.loaded[need.what] = load(need.what)
+
+
+def _try_out(
+    service: Service, row: RunRow, entries: list[EntryRow], shelf: Shelf | None
+) -> list[Misreading]:
     """Goes on through what the run is yet to be given: its input, or entries that wait."""
     if not entries:
         definition = service._newest(row.request.capability)
         if definition is None:
             raise CannotContinue(f"service {service.name} has no such workflow")
         values, what = RunValues(), f"the input of {row.request.capability}"
+        given = as_given(RunBlobs(shelf).value_of(row.request.input))
         with suppress(BadValue):
-            values.decode(definition.capability._input, row.request.input_json, what)
+            values.decode(definition.capability._input, given, what)
         return values.take_misreadings()
-    with closing(new_instance(service, row, entries[0])) as instance:
+    with closing(new_instance(service, row, entries[0], has_store=shelf is not None)) as instance:
+        instance.blobs.shelf = shelf
         found = replay(instance, entries)
         with suppress(NoTimerDue):
             for entry in entries:

@@ -7,11 +7,15 @@ delivered entry records the rules that it was delivered under, and is replayed u
 |---|---|
 | 1 | What does not fit its type, and a step whose inputs pass the limit in characters. |
 | 2 | Also a value that would change on its way. The limit counts bytes. |
+| 3 | As 2, in a worker that has a blob store. So a value can be big. |
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from callmesh.protocol.any_size import read_big, write_any_size
+from callmesh.protocol.big import Big
 from callmesh.protocol.names import digest
 from callmesh.protocol.secrets import add_secrets
 from callmesh.protocol.unread import unread_keys
@@ -20,7 +24,7 @@ from callmesh.protocol.values import BadValue, Json
 
 T = TypeVar("T")
 
-FIRST_RULES, RULES = 1, 2
+FIRST_RULES, RULES, RULES_WITH_BLOBS = 1, 2, 3
 _MAX_UNREAD = 64
 _TOO_MANY = "*"
 
@@ -43,20 +47,28 @@ class RunValues:
         self.secrets: set[str] = set()
         self._misreadings: dict[tuple[str, str | None], Misreading] = {}
 
-    def encode(self, encode: Callable[..., Json], *given: Any) -> Json:
+    def encode(self, encode: Callable[[], Json]) -> Json:
         try:
-            return encode(*given)
+            return encode()
         except WouldChange as refusal:
             if self.rules == FIRST_RULES:
                 return Json.of(refusal.data)
             raise
+
+    def write(
+        self, value_type: ValueType[T], value: T, what: str, write: Callable[[], Json]
+    ) -> Json | Big:
+        has_store = self.rules >= RULES_WITH_BLOBS
+        as_refused_then = partial(self.encode, write)
+        return write_any_size(value_type, value, what, as_refused_then, has_store=has_store)
 
     def decode(self, value_type: ValueType[T], given: Json, what: str) -> T:
         data, shape = given.data, value_type.shape
         if shape.secret_fields:
             self.note_secrets(data, shape.secret_fields)
         try:
-            value = value_type.read(given, what)
+            is_big = type(data) is Big
+            value = read_big(value_type, data, what) if is_big else value_type.read(given, what)
         except BadValue as error:
             self._misreadings[what, None] = Misreading(what, None, str(error))
             raise
@@ -68,7 +80,7 @@ class RunValues:
         return value
 
     def note_secrets(self, data: Any, fields: Collection[str]) -> None:
-        add_secrets(self.secrets, data, fields)
+        add_secrets(self.secrets, data.data() if type(data) is Big else data, fields)
 
     def take_misreadings(self) -> list[Misreading]:
         found, self._misreadings = list(self._misreadings.values()), {}

@@ -1,0 +1,95 @@
+"""Works out which partition a request belongs on, and a record's run's id."""
+
+from collections.abc import Callable
+from typing import Any
+
+from callmesh.core.node.intake import is_named_by_digest
+from callmesh.core.node.subjects import file_under_subject, needs_filing
+from callmesh.core.runs.runs import Runs
+from callmesh.core.state.observations import Notice
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.messages import Request, Source
+from callmesh.protocol.names import partition_of
+from callmesh.protocol.rows import MovedRow, SourceRow, row_key
+
+# Gives a request's input as the workflow's type, or raises `BadValue`.
+ReadInput = Callable[[WorkflowDefinition, Request], Any]
+
+
+def read_input(workflow: WorkflowDefinition, request: Request) -> Any:
+    return workflow.capability._decode_input(request.input_json)
+
+
+class Homing:
+    def __init__(self, state: PartitionState, runs: Runs) -> None:
+        self._state = state
+        self._world = state.world
+        self._number = state.partition
+        self._runs = runs
+
+    def needs_input(self, request: Request) -> bool:
+        """Whether `home_of` may read it."""
+        workflow = self._world.service._newest(request.capability)
+        if workflow and workflow.key and request.key is None:
+            return self._world.layout.entry_of(request.capability) == self._number
+        return workflow is not None and needs_filing(self._world, workflow, request)
+
+    def home_of(self, request: Request, read: ReadInput = read_input) -> int:
+        """The partition that should handle it next. Fills in its run's key and its data key."""
+        layout = self._world.layout
+        if workflow := self._world.service._newest(request.capability):
+            if request.key is None and workflow.key:
+                if (entry := layout.entry_of(request.capability)) != self._number:
+                    return entry
+                self._fill_in_key(workflow, request, read)
+            if needs_filing(self._world, workflow, request):
+                file_under_subject(self._world, workflow, request, read(workflow, request))
+        return partition_of(request.home, layout.partitions)
+
+    def _fill_in_key(self, workflow: WorkflowDefinition, request: Request, read: ReadInput) -> None:
+        moved_key = row_key("moved", request.capability, request.call_id)
+        moved = self._state.get(moved_key, MovedRow)
+        request.key = moved.key if moved else workflow.key_of(read(workflow, request))
+        expires_at = self._world.now + self._world.layout.duplicate_window
+        self._state.put(moved_key, MovedRow(key=request.key or "", expires_at=expires_at))
+
+    def was_taken_in(self, request: Request, source: Source) -> bool:
+        """True when the group's offsets have expired, and intake is reading old records again."""
+        key = row_key("source", request.capability, source.topic_id, source.partition)
+        highest = self._state.get(key, SourceRow)
+        if highest is not None and source.offset <= highest.offset:
+            return True
+        self._state.put(key, SourceRow(offset=source.offset))
+        return False
+
+    def name_run(self, request: Request, source: Source) -> int:
+        """Gives a record's request its own id, and returns the partition that owns it.
+
+        It keeps the id that it came under if the first release accepted a run with that id.
+        """
+        if source.run_id in (None, request.call_id):
+            return self._number
+        stored = self._runs.find(request)
+        if stored and stored.request.source and stored.request.source.run_id is None:
+            text = (
+                f"skipped {source.topic}[{source.partition}]@{source.offset}: it parses to the "
+                f"same value as run {request.call_id}, which an earlier release accepted"
+            )
+            self._world.effects.warnings.append(Notice(text, request, is_run=True))
+            return self._number
+        request.call_id, source.counted = source.run_id or "", True
+        # Offsets rise only along one path, and in a rolling upgrade an older worker compares them.
+        source.topic_id = f"{source.topic_id[:200]}/{self._number}"
+        return self.home_of(request)
+
+    def key_id(self, request: Request, source: Source) -> int:
+        """The same for its keyed id, unless a run from before encryption has the plain one."""
+        layout, workflow = self._world.layout, self._world.service._newest(request.capability)
+        if source.keyed or layout.ring_digest is None:
+            return self._number
+        if (workflow and not is_named_by_digest(workflow)) or self._runs.find(request):
+            return self._number
+        request.call_id = source.run_id = layout.keyed("run", request.call_id)
+        source.keyed = source.counted = True
+        return self.home_of(request)
