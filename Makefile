@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale bench-steps demo test test-examples test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
+.PHONY: setup bench bench-scale bench-steps bench-storage demo test test-examples test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -116,6 +116,14 @@ bench: setup .tools/peers/.installed .tools/peer-servers/.installed .tools/resta
 # The cost of an agent's step, beside DBOS and LangGraph's Postgres saver.
 bench-steps: setup .tools/peers/.installed .tools/peer-servers/.installed
 	$(BIN)/python -m benchmarks.steps
+
+# A 200 MB value on a folder and on S3, and the cost of encryption. It needs Linux.
+bench-storage: setup .tools/weed/bin/weed
+	PYTHONPATH=tests PATH="$$PATH:$(CURDIR)/.tools/weed/bin" $(BIN)/python -m benchmarks.storage.big_value
+	$(BIN)/python -m benchmarks.storage.encryption
+
+.tools/weed/bin/weed:
+	micromamba create -y -q -p "$(CURDIR)/.tools/weed" -c conda-forge seaweedfs
 
 # Whether cost follows open work. It takes about two hours.
 bench-scale: setup

@@ -59,7 +59,7 @@ def worker_of(launcher: Launcher, service: str) -> psutil.Process:
 
 
 def client_of(launcher: Launcher) -> Client:
-    return Client(brokers=launcher.settings.brokers, namespace=launcher.settings.namespace)
+    return Client._from(launcher.settings)
 
 
 def submitting_by(client: Client) -> measuring.Submit:
@@ -71,9 +71,9 @@ def submitting_by(client: Client) -> measuring.Submit:
 
 
 @asynccontextmanager
-async def runtime(mode: str, brokers: str) -> AsyncIterator[measuring.Submit]:
+async def runtime(mode: str, brokers: str, **settings: Any) -> AsyncIterator[measuring.Submit]:
     mesh = "one_read_only" if mode == TWO_WORKERS else mode
-    with workers(brokers, mesh) as launcher:
+    with workers(brokers, mesh, **settings) as launcher:
         if mode == TWO_WORKERS:
             _add_worker(launcher, _target(mesh, "supervisor"))
         async with client_of(launcher) as client:

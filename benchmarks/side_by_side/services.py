@@ -65,6 +65,10 @@ MESHES = {
     for layout in ("six", "one")
     for kind in ("default", "read_only")
 }
+MESHES["six_with_subject"] = [Service("supervisor"), *MESHES["six_default"][1:]]
+MESHES["six_with_subject"][0].workflow(triage, subject=lambda work: work.inputs[0][:3])(
+    triage_ticket
+)
 MESHES["no_calls"] = [Service("supervisor")]
 MESHES["no_calls"][0].workflow(triage)(triage_with_no_calls)
 # A worker finds its service as an attribute of this module.

@@ -219,7 +219,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("x" * 900_000, "is 900,002 bytes; the limit is 900,000"),
+        ("x" * 900_000, "is 900,002 bytes; the limit is 900,000, unless CALLMESH_BLOBS is set"),
         (nested(101), "is nested 101 deep; the limit is 100"),
     ],
     ids=["size", "nesting"],

@@ -29,7 +29,8 @@ def until(condition, what=None, patience=PATIENCE):
 
 
 class Rig:
-    def __init__(self, brokers, folder):
+    def __init__(self, brokers, folder, *, shows_logs=True):
+        self._shows_logs = shows_logs
         self.brokers, self.folder = brokers, folder
         self.namespace = f"test-{uuid.uuid4().hex[:8]}"
         self.env = {
@@ -49,7 +50,8 @@ class Rig:
     def __exit__(self, *_):
         for child in self.children:
             child.kill()
-            print(f"--- {child.name}\n{child.log_tail(40)}")  # shown if the test failed
+            if self._shows_logs:  # which pytest does only if the test failed
+                print(f"--- {child.name}\n{child.log_tail(40)}")
 
     # Processes.
 

@@ -208,13 +208,16 @@ def cancel(
 def signal(mesh: "Inspector", run_id: str, capability: str | None, name: str, value: str) -> None:
     """Send a value to a run's `ctx.receive(NAME, ...)`."""
     from callmesh.core.outside import new_signal
+    from callmesh.protocol.big import Big
 
     data, place = options.parse_json(value), _locate_open(mesh, run_id, capability)
+    blobs = mesh.cluster.clients.storage.blobs
     try:
-        has_store = mesh.cluster.settings.blobs is not None
-        message = new_signal(place.capability, place.call_id, name, data, has_store=has_store)
+        message = new_signal(place.capability, place.call_id, name, data, has_store=bool(blobs))
     except ValueError as error:
         fail(error, EXIT_USAGE)
+    if blobs and isinstance(message.value, Big):
+        message.value = blobs.write(message.value, place.data_key, {}).as_data()
     _send(mesh, place, message)
     say(f"Sent {name} to {place.call_id}.")
 
@@ -291,10 +294,9 @@ def _locate_open(mesh: "Inspector", run_id: str, capability: str | None) -> "Loc
 
 
 def _send(mesh: "Inspector", place: "Located", message: "Steering") -> None:
-    from callmesh.core.outside import control_record, save_value
+    from callmesh.core.outside import control_record
     from callmesh.kafka.sender import send_once
 
     message.data_key = place.data_key
-    asyncio.run(save_value(message, mesh.cluster.clients.storage.blobs))
     record = control_record(mesh.topics, place.service, place.partition, message)
     send_once(mesh.cluster.clients, [record])

@@ -256,6 +256,7 @@ class Inspector:
     ) -> list[Plan]:
         """What redriving or discarding each letter would write, as things stand now."""
         directory = self._registry()
+        check_as_client(directory, self.cluster.clients.storage)
         topics = {letter.about.topic for letter in letters if letter.about.topic}
         servers = (directory.find(name or "") for name in {e.about.capability for e in letters})
         topics |= {self.topics.of(server.service, "requests") for server in servers if server}

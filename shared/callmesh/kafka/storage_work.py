@@ -49,6 +49,8 @@ class StorageWork:
             for data_key in effects.erased:
                 keys.note_erased(data_key)
                 self._purge_soon()
+            for data_key in effects.to_erase:
+                self._start(keys.patiently(partial(keys.erase_one, data_key)))
         if blobs := self._storage.blobs:
             for transfer in effects.transfers:
                 self._start(self._transfer(blobs, transfer))

@@ -12,13 +12,14 @@ from urllib.parse import unquote, urlsplit
 from callmesh.errors import SetupError, StoreDown
 from callmesh.protocol.values import clip
 
-_SCHEMES = "file", "s3", "gs", "az"
+_VARIABLES_OF = {"file": "", "s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _CHUNK_BYTES = 2**20
 _PARTS_AT_ONCE = 3  # of 5 MiB each
 # Our callers do the waiting, without holding a thread.
 _RETRIES = {"max_retries": 1, "retry_timeout": timedelta(seconds=5)}
 # obstore's own limit is 30 s for a whole request, which a big value on a slow link would pass.
-_TIMEOUTS = {"timeout": timedelta(minutes=15), "read_timeout": timedelta(seconds=30)}
+_TIMEOUTS = {"timeout": "15min", "read_timeout": "30s"}
+_CLIENT_OPTIONS = (*_TIMEOUTS, "connect_timeout", "allow_http", "proxy_url", "proxy_excludes")
 _NO_SUCH_PLACE = re.compile("NoSuchBucket|ContainerNotFound")
 _UNFINISHED = "*#[0-9]*"  # as obstore names a file while it writes it
 
@@ -90,7 +91,7 @@ class Bucket:
             if self._folder:
                 self._opened = store.LocalStore(self._folder, automatic_cleanup=True)
             else:
-                options: Any = {"retry_config": _RETRIES, "client_options": _TIMEOUTS}
+                options: Any = {"retry_config": _RETRIES, "client_options": _options(self.url)}
                 self._opened = store.from_url(self.url, **options)
         return self._opened
 
@@ -110,7 +111,7 @@ class Bucket:
 
 def _folder_in(url: str) -> Path | None:
     parts = urlsplit(url)
-    if parts.scheme not in _SCHEMES or not (parts.netloc or parts.path):
+    if parts.scheme not in _VARIABLES_OF or not (parts.netloc or parts.path):
         raise SetupError(
             "CALLMESH_BLOBS must be a URL such as file:///var/lib/blobs, s3://bucket/folder, "
             f"gs://… or az://…, not {url!r}"
@@ -122,6 +123,13 @@ def _folder_in(url: str) -> Path | None:
     if parts.netloc not in ("", "localhost") or not parts.path.startswith("/"):
         raise SetupError(f"CALLMESH_BLOBS needs a folder's whole path, as in file:///var: {url!r}")
     return Path(unquote(parts.path))
+
+
+def _options(url: str) -> dict[str, str]:
+    """Once it is given any of these, obstore no longer takes the others from the environment."""
+    prefix = _VARIABLES_OF[urlsplit(url).scheme]
+    given = {name: os.environ.get(prefix + name.upper()) for name in _CLIENT_OPTIONS}
+    return _TIMEOUTS | {name: value for name, value in given.items() if value}
 
 
 def _sync(path: Path) -> None:

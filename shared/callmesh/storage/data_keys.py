@@ -99,7 +99,7 @@ class DataKeys:
 
     def erase(self, key_ids: Collection[str]) -> None:
         """With the blobs that are under them."""
-        list(self._threads.map(self._erase, key_ids))
+        list(self._threads.map(self.erase_one, key_ids))
 
     def unfile(self, subject: str, key_ids: Collection[str]) -> None:
         list(self._threads.map(self._bucket.delete, (f"subjects/{subject}/{k}" for k in key_ids)))
@@ -109,7 +109,7 @@ class DataKeys:
             self._known.pop(key_id, None)
         self._remember(key_id, None)
 
-    def _erase(self, key_id: str) -> None:
+    def erase_one(self, key_id: str) -> None:
         self._bucket.put(f"keys/{key_id}", b"")
         self.note_erased(key_id)
         for blob in list(self._bucket.list(f"blobs/{key_id}")):

@@ -36,6 +36,7 @@ class ServeOptions(TypedDict, total=False):
     """The keywords that every framework's `serve` takes. `docs/own-agents.md` explains them."""
 
     key: Callable[[Any], str]
+    subject: Callable[[Any], str | None]
     prompt: Callable[[Any], Any]
     answer: Callable[[Any], Any]
     arguments: Mapping[str, Any] | Callable[[AgentContext, Any], Mapping[str, Any]]
@@ -116,6 +117,7 @@ def declare(
     service.workflow(
         capability,
         key=key,
+        subject=options.get("subject"),
         input=options.get("input"),
         output=options.get("output"),
         memory_ttl=options.get("memory_ttl", DEFAULT_MEMORY_TTL),

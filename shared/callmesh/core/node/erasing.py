@@ -44,6 +44,12 @@ class Erasing:
                 self._state.put(row_key("erasure", data_key), ErasureRow())
         self._go_on()
 
+    def on_record_of(self, request: Request) -> None:
+        """A repeat of an erased record has brought its text back, under a key of its own."""
+        world, data_key = self._state.world, request.data_key
+        if data_key and (row := self._runs.find(request)) and row.request.erased:
+            world.after_commit(lambda: world.effects.to_erase.append(data_key))
+
     def resume(self) -> None:
         """Before any run of the partition can take a step, and again once the history is read."""
         if self._table.state.first("erasures"):

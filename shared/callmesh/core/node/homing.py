@@ -54,7 +54,16 @@ class Homing:
         expires_at = self._world.now + self._world.layout.duplicate_window
         self._state.put(moved_key, MovedRow(key=request.key or "", expires_at=expires_at))
 
-    def was_taken_in(self, request: Request, source: Source) -> bool:
+    def home_of_record(self, request: Request, source: Source) -> int | None:
+        """For a request that is at home under the id that it has. None if it is not new."""
+        home = self._number
+        if not source.counted:
+            if self._was_taken_in(request, source):
+                return None
+            home = self._name_run(request, source)
+        return self._key_id(request, source) if home == self._number else home
+
+    def _was_taken_in(self, request: Request, source: Source) -> bool:
         """True when the group's offsets have expired, and intake is reading old records again."""
         key = row_key("source", request.capability, source.topic_id, source.partition)
         highest = self._state.get(key, SourceRow)
@@ -63,7 +72,7 @@ class Homing:
         self._state.put(key, SourceRow(offset=source.offset))
         return False
 
-    def name_run(self, request: Request, source: Source) -> int:
+    def _name_run(self, request: Request, source: Source) -> int:
         """Gives a record's request its own id, and returns the partition that owns it.
 
         It keeps the id that it came under if the first release accepted a run with that id.
@@ -83,7 +92,7 @@ class Homing:
         source.topic_id = f"{source.topic_id[:200]}/{self._number}"
         return self.home_of(request)
 
-    def key_id(self, request: Request, source: Source) -> int:
+    def _key_id(self, request: Request, source: Source) -> int:
         """The same for its keyed id, unless a run from before encryption has the plain one."""
         layout, workflow = self._world.layout, self._world.service._newest(request.capability)
         if source.keyed or layout.ring_digest is None:

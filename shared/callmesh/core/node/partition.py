@@ -318,13 +318,14 @@ class Partition:
         home = self._check(arrival, read)
         if tag := tag_of(record):
             self._world.acknowledge(tag)
-        if home == self._number and request.source and not request.source.counted:
-            if self._homing.was_taken_in(request, request.source):
+        if home == self._number and request.source:
+            home_of_run = self._homing.home_of_record(request, request.source)
+            if home_of_run in (None, self._number):
+                self._erasing.on_record_of(request)
+            if home_of_run is None:
                 self._world.count("repeated_requests", request.capability)
                 return
-            home = self._homing.name_run(request, request.source)
-        if home == self._number and request.source:
-            home = self._homing.key_id(request, request.source)
+            home = home_of_run
         # A new data key is stored only with the transaction, and the run might act before that.
         if home != self._number or request.data_key != came_under:
             headers = [*(arrival.address.request_headers() if arrival.address else [])]

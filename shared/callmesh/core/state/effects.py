@@ -57,6 +57,7 @@ class Effects:
     # Stored before that transaction begins.
     filings: list[Filing] = field(default_factory=list)
     erased: list[str] = field(default_factory=list)  # data keys, of which no copy may be kept
+    to_erase: list[str] = field(default_factory=list)  # and those to erase from the blob store
     transfers: list[Transfer] = field(default_factory=list)
     begin: list[Begin] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
