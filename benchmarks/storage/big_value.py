@@ -55,6 +55,12 @@ class SmallCalls:
         self._is_taking_over = False
 
 
+async def use_every_partition(client: Client) -> None:
+    """A new worker's first write to one is slow, whatever else it does."""
+    for number in range(20):
+        await client.call(process, Document(name=f"warm {number}", body=""))
+
+
 def peak_bytes(worker: Child) -> int:
     """Linux's own high-water mark, which no sampling could miss."""
     status = Path(f"/proc/{worker.pid}/status").read_text()
@@ -65,7 +71,7 @@ async def measure(private: Private, size: int) -> tuple[dict[str, int], list[flo
     rig, peaks = private.rig, {}
     workers = dict(zip(_SERVICES, private.start(*_SERVICES, module="documents"), strict=True))
     async with private.client() as client, private.client() as other:
-        await other.call(process, Document(name="warm", body=""))
+        await use_every_partition(other)
         small, document = SmallCalls(other), Document(name="gated", body=body_of(size))
         calling = asyncio.create_task(small.make_forever())
         handle = await client.start(process, document)
@@ -76,7 +82,7 @@ async def measure(private: Private, size: int) -> tuple[dict[str, int], list[flo
                 workers[name].kill()
             started = await asyncio.to_thread(private.start, "office", "second", module="documents")
             workers["office"], workers["second"] = started
-            await other.call(process, Document(name="back", body=""))
+            await use_every_partition(other)
         rig.open_gate("gated")
         output = await handle.result()
         calling.cancel()

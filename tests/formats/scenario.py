@@ -15,6 +15,7 @@ from callmesh.protocol.letters import Handled
 from callmesh.protocol.messages import (
     CallClosed,
     Cancel,
+    Erase,
     Handback,
     Lease,
     LeasedCall,
@@ -26,8 +27,8 @@ from callmesh.protocol.messages import (
     Tick,
 )
 from callmesh.protocol.records import Record
-from callmesh.protocol.registry import Condition, Heartbeat, Pause, Recall, StepsKept
-from callmesh.protocol.rows import DeferredRow, ForwardRow
+from callmesh.protocol.registry import Condition, Encryption, Heartbeat, Pause, Recall, StepsKept
+from callmesh.protocol.rows import DeferredRow, ErasureRow, ForwardRow
 from callmesh.protocol.steps import ConversationRow, StepRow
 from callmesh.testing import Mesh
 
@@ -204,12 +205,16 @@ async def _add_format_2(mesh):
     mesh._control("supervisor", 0, CallClosed(capability="step", call_id="moved"))
     located = Locate(capability="story", call_id="located", up_to="deferred/0002/9/1", home="key")
     mesh._control("supervisor", 0, located)
+    mesh._control("supervisor", 0, Cancel(capability="story", call_id="x", data_key="1" * 24))
+    erase = Erase(data_keys=["0" * 24]).encode()
+    mesh._log.append([Record(topics.of("supervisor", "control"), 0, b"erase", erase)])
     await mesh.advance()
     _add_leases(mesh)
     cancel = Cancel(capability="story", call_id="deferred")
     rows = {
         "forward/question": ForwardRow(partition=1, expires_at=mesh._log.now + 3600),
         "step/run/story/gone/0": _STEP,
+        f"erasure/{'1' * 24}": ErasureRow(),
         "conversation/story/gone/0": ConversationRow(text='["hello"]\n'),
         "deferred/0002/9/1": DeferredRow(
             message=cancel, lane="control", partition=0, offset=1, written_at=1
@@ -231,6 +236,7 @@ def _add_leases(mesh):
         mesh._log.append([Record(control, 0, b"worker.0", message.encode())])
     about = {"recovering": "evicted", "suspects": 1, "outlived": ["worker.0"]}
     for entry in (
+        Encryption(ring="2" * 24, has_plain_ids=True, has_data_keys=True),
         Recall(service="agents", calls=[call]),
         StepsKept(service="agents", counts={"worker-1": 1, "worker-2": None}),
         Condition(service="agents", worker="worker", at=mesh._log.now, **about),

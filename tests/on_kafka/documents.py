@@ -18,18 +18,19 @@ class Document(BaseModel):
 
 
 process = Capability("process", Document, Document)
+in_order = Capability("in_order", Document, Document)
 shout = Capability("shout", Document, Document)
 mirror = Capability("mirror", Document, Document)
 
 office, first, second = Service("office"), Service("first"), Service("second")
 
 
+@office.workflow(process, subject=lambda document: document.name)
 @office.workflow(
-    process,
+    in_order,
     input=Topic("{namespace}.cases"),
     output=Topic("{namespace}.results"),
     key=lambda document: document.name,
-    subject=lambda document: document.name,
 )
 async def pass_along(ctx, document):
     shouted = await ctx.call(shout, document)

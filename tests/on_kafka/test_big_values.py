@@ -9,7 +9,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from callmesh import CallFailed
 from callmesh.protocol.blobs import REFERENCE
 from callmesh.storage.storage import Storage
-from on_kafka.documents import Document, body_of, mirror, process, shout
+from on_kafka.documents import Document, body_of, in_order, mirror, process, shout
 from on_kafka.private_rig import Private
 from on_kafka.rig import Rig, until
 from on_kafka.s3 import S3
@@ -43,7 +43,7 @@ def s3(rig, monkeypatch):
 async def test_a_value_that_is_passed_on_unchanged_is_stored_once(office):
     before, document = blobs_in(office), Document(name="unchanged", body=BODY)
     async with office.client() as client:
-        assert await client.call(process, document, id="once") == document
+        assert await client.call(in_order, document, id="once") == document
     (new,) = set(blobs_in(office)) - set(before)
     assert json.loads((office.blobs / office.rig.namespace / new).read_bytes())["body"] == BODY
 
@@ -80,7 +80,7 @@ async def test_a_blob_that_is_missing_or_altered_fails_its_call_and_says_so(offi
     office.rig.cli("agents", "pause", "shout")
     async with office.client() as client:
         await asyncio.to_thread(until, lambda: "shout" in client._directory.paused)
-        handle = await client.start(process, Document(name=harm, body=BODY))
+        handle = await client.start(in_order, Document(name=harm, body=BODY))
         (new,) = set(blobs_in(office)) - set(before)
         office.rig.wait_for_status(harm, "running")
         file = office.blobs / office.rig.namespace / new
@@ -98,7 +98,7 @@ async def test_a_reference_cannot_lead_out_of_the_store(office, name):
     secret = office.rig.folder / "secret"
     secret.write_text('{"name": "secret", "body": "secret"}')
     reference = {REFERENCE: name.format(secret=secret), "bytes": 100, "digest": ""}
-    for service, capability in ("first", "shout"), ("office", "process"):
+    for service, capability in ("first", "shout"), ("office", "in_order"):
         request = {"type": "request", "capability": capability, "input": reference}
         office.rig.produce(f"{service}.requests", request | {"call_id": f"{capability} {name}"})
 

@@ -22,8 +22,8 @@ from callmesh.storage.data_keys import DataKeys, KeyLost
 from callmesh.storage.ring import Altered, Key, Ring, needs_ring
 
 _AT_ONCE = 8
-_PIECE_BYTES = 2**20
-_MAX_FRAME_BYTES = 8 * _PIECE_BYTES
+_PIECE_BYTES = 2**18  # the cipher holds up the worker's other threads for so long
+_MAX_FRAME_BYTES = 8 * 2**20
 _MOST_BYTES_PER_BYTE = 7  # an escape takes six
 _LENGTH = struct.Struct(">I")
 

@@ -182,7 +182,7 @@ class Driver:
 
     def _put_down(self, run: Run, instance: Instance, error: Exception) -> None:
         if isinstance(error, NeedsBlob):
-            self._instances.keep(run, instance)
+            self._instances.keep_for_blob(run, instance)
         else:
             instance.close()
 

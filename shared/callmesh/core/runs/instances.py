@@ -21,6 +21,7 @@ class Instances:
         self._capacity = capacity
         self._live: OrderedDict[tuple[int, str], tuple[Instance, int]] = OrderedDict()
         self._bytes = 0
+        self._fetching: dict[tuple[int, str], Instance] = {}
 
     def take(self, run: Run) -> Instance | None:
         return self._pop((run.partition, run.key))
@@ -35,11 +36,19 @@ class Instances:
         ):
             self._close(next(iter(self._live)))
 
+    def keep_for_blob(self, run: Run, instance: Instance) -> None:
+        """One that has been let in stays, or its replay would begin again at each big value."""
+        if self._transfers.has_let_in(run):
+            self._fetching[run.partition, run.key] = instance
+            self._make_room_for(run, instance.blobs.bytes)
+        else:
+            self.keep(run, instance)
+
     def discard(self, run: Run) -> None:
         self._close((run.partition, run.key))
 
     def drop(self, partition: int) -> None:
-        for name in [name for name in self._live if name[0] == partition]:
+        for name in [name for name in (*self._live, *self._fetching) if name[0] == partition]:
             self._close(name)
 
     def _make_room_for(self, run: Run, size: int) -> None:
@@ -55,9 +64,8 @@ class Instances:
     def _pop(self, name: tuple[int, str]) -> Instance | None:
         instance, size = self._live.pop(name, (None, 0))
         self._bytes -= size
-        if self._with_big:
-            self._with_big.pop(name, None)
-        return instance
+        self._with_big.pop(name, None)
+        return instance or self._fetching.pop(name, None)
 
     def _close(self, name: tuple[int, str]) -> None:
         if instance := self._pop(name):
