@@ -34,7 +34,7 @@ test: setup
 	$(BIN)/pytest -m "not full" $(IN_PARALLEL)
 
 # Needs the programs that .ci/run installs. Three brokers and their workers need both cores.
-test-full: setup .tools/smollm.gguf .tools/console/.installed
+test-full: setup .tools/smollm.gguf .tools/console/.installed .tools/apicurio/.installed
 	$(BIN)/pytest -m full $(IN_PARALLEL) --ignore tests/chaos
 	$(BIN)/pytest -m full tests/chaos
 
@@ -59,6 +59,14 @@ test-newest: | $(UV)
 	$(UV) run --quiet --no-project --with gguf,huggingface_hub,ml_dtypes,safetensors \
 		scripts/write_test_model.py $@.part
 	mv $@.part $@
+
+# A real Schema Registry.
+.tools/apicurio/.installed:
+	rm -rf $(@D)
+	mvn -q -B org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy -DoutputDirectory=$(@D) \
+		-Dartifact=io.apicurio:apicurio-registry-app:2.6.13.Final:tar.gz:all
+	tar -xzf $(@D)/*.tar.gz -C $(@D) && rm $(@D)/*.tar.gz
+	@touch $@
 
 # The long proofs. Each takes minutes.
 simulate chaos chaos-controls drills drills-long-calls: export PYTHONPATH := tests

@@ -106,6 +106,8 @@ def show(mesh: "Inspector", letter_id: str, raw: bool, output: str) -> None:
     if raw:
         sys.stdout.buffer.write(letter.original.value or b"")
         return
+    if letter.schema_id is not None:
+        data |= _decoding_of(mesh, letter)
     if output != "text":
         print_json(data, output)
         return
@@ -128,9 +130,21 @@ def show(mesh: "Inspector", letter_id: str, raw: bool, output: str) -> None:
             "key": None if data["key"] is None else to_json(data["key"]),
             "headers": to_json(data["headers"]) if data["headers"] else None,
             "value": shorten(value, 4000),
+            "schema": data.get("schema_id"),
+            "decoded": shorten(to_json(data["decoded"]), 4000) if "decoded" in data else None,
+            "not decoded": data.get("not_decoded"),
             "note": "only the start of the original fitted" if about.truncated else None,
         }
     )
+
+
+def _decoding_of(mesh: "Inspector", letter: "Letter") -> dict[str, Any]:
+    from callmesh.protocol.values import BadValue
+
+    try:
+        return {"decoded": mesh.decode(letter)}
+    except BadValue as why:
+        return {"not_decoded": str(why)}
 
 
 @dlq.command()

@@ -10,7 +10,7 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -24,6 +24,7 @@ from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.destinations import partitions_of
 from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
+from callmesh.kafka.schemas.letters import LetterFormats
 from callmesh.protocol.events import SIDE_KINDS, Event
 from callmesh.protocol.messages import Request, RunState, message_in
 from callmesh.protocol.names import partition_of
@@ -239,6 +240,11 @@ class Inspector:
         starts = from_beginning(self.cluster, self.topics.dlq, self.topics.handled)
         return open_letters(self.topics, read_all(self.cluster, starts))
 
+    def decode(self, letter: Letter) -> Any:
+        """The JSON data of a letter that names a schema. Raises `BadValue` to say why not."""
+        offers = self._registry().registrations.values()
+        return LetterFormats(self.cluster.settings, offers).decode(letter)
+
     def plan(
         self,
         letters: list[Letter],
@@ -262,6 +268,7 @@ class Inspector:
             ),
             {topic: count for topic, count in counts.items() if isinstance(count, int) and count},
             time.time(),
+            LetterFormats(self.cluster.settings, directory.registrations.values()).encode,
         )
         return [planner.plan(letter, action, corrected, reason, action_id) for letter in letters]
 

@@ -1,4 +1,4 @@
-"""Opens CloudEvents 1.0, in the binary and the structured mode of their Kafka binding."""
+"""Finds a record's payload. Opens CloudEvents 1.0, in both modes of their Kafka binding."""
 
 import base64
 import codecs
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from callmesh.protocol.framing import DecodedRecord, frame_of
 from callmesh.protocol.headers import traceparent_in, traceparent_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.values import BadValue
@@ -16,12 +17,36 @@ _REQUIRED = ("specversion", "id", "source", "type")
 class Payload(NamedTuple):
     data: bytes | None
     traceparent: str | None
-    event_id: tuple[bytes, bytes] | None = None  # a CloudEvent's source and id
+    event_id: tuple[bytes, bytes] | None = None  # what names it, if its JSON does not
 
 
 def payload_of(record: Record) -> Payload:
+    """A CloudEvent is named by its source and id, and any other decoded record by its data."""
+    if not isinstance(record, DecodedRecord):
+        _refuse_framed(record)
+        return _opened(record, record.value)
+    if isinstance(record.decoded, BadValue):
+        raise record.decoded
+    payload = _opened(record, record.decoded.json)
+    # No CloudEvent has an empty source.
+    return payload._replace(event_id=payload.event_id or (b"", record.decoded.identity))
+
+
+def _refuse_framed(record: Record) -> None:
+    if (frame := frame_of(record)) is None:
+        return
+    try:
+        from_json(record.value or b"")  # with its schema's id in a header, it may be plain JSON
+    except ValueError:
+        raise BadValue(
+            f"the record is not JSON, and seems to be framed for a Schema Registry (schema "
+            f'{frame.schema_id}): give its Topic format="avro", "protobuf" or "json-schema"'
+        ) from None
+
+
+def _opened(record: Record, value: bytes | None) -> Payload:
     """A record that is no CloudEvent is its own payload."""
-    value, traceparent = record.value, traceparent_of(record)
+    traceparent = traceparent_of(record)
     if record.header("ce_specversion") is not None:
         source, event_id = record.header("ce_source"), record.header("ce_id")
         if not (source and event_id):

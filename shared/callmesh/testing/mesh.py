@@ -20,6 +20,7 @@ from callmesh.definitions import AgentDefinition, Resource, Topic
 from callmesh.errors import AnswerRefused
 from callmesh.protocol.budget import Reserve
 from callmesh.protocol.events import SIDE_KINDS, Event
+from callmesh.protocol.framing import frame_in
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter
 from callmesh.protocol.messages import (
@@ -195,6 +196,8 @@ class Mesh:
     ) -> None:
         """Puts a record on an input topic: bytes as they are, and anything else as JSON."""
         encoded = value if isinstance(value, bytes) else to_json(value)
+        if isinstance(topic, Topic) and topic.format and frame_in(encoded):
+            raise ValueError("the test kit has no Schema Registry: produce the value itself")
         self._log.append([Record(_resolve(topic), None, key, encoded, [*(headers or {}).items()])])
 
     def redrive(self, letter: DeadLetter) -> None:

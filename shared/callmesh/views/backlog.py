@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from callmesh.protocol.audit import tag_of
 from callmesh.protocol.cloudevents import payload_of
+from callmesh.protocol.framing import frame_of
 from callmesh.protocol.messages import Request, RunStatus, message_in
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
@@ -115,5 +116,7 @@ def _input_in(record: Record, secret_fields: list[str]) -> str:
     try:
         data: Any = from_json(payload_of(record).data or b"")
     except ValueError:
-        return ""
+        # A viewer may have no Schema Registry, and must not wait for one that is down.
+        frame = frame_of(record)
+        return preview(Json.of(f"(a record of schema {frame.schema_id})")) if frame else ""
     return preview(Json.of(masked(data, secret_fields)))

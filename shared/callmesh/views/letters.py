@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from callmesh.protocol.framing import SchemaId, frame_of
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter, Handled, without_letter
 from callmesh.protocol.messages import Failure
 from callmesh.protocol.names import Topics, digest
@@ -40,19 +41,28 @@ class Letter:
         failure = self.about.failure
         return f"{failure.kind}: {_PARTICULARS.sub('_', failure.message)}"
 
+    @property
+    def schema_id(self) -> SchemaId | None:
+        """In a Schema Registry, if the original names one."""
+        frame = frame_of(self.original)
+        return frame and frame.schema_id
+
     def as_json(self) -> dict[str, Any]:
         return {
             **self.about.model_dump(mode="json", exclude={"type", "v"}),
             "state": self.state,
             "key": text_or_base64(self.original.key),
             "value": self._shown_value(),
+            **({} if self.schema_id is None else {"schema_id": str(self.schema_id)}),
             "headers": [[name, text_or_base64(value)] for name, value in self.original.headers],
         }
 
     def _shown_value(self) -> str | dict[str, str] | None:
         value, fields = self.original.value, self.about.secret_fields
         if not (value and fields):
-            return text_or_base64(value)
+            # Avro and Protobuf are often valid UTF-8 by chance.
+            is_binary = self.schema_id is not None
+            return _in_base64(value) if value and is_binary else text_or_base64(value)
         try:
             data = from_json(value)
         except ValueError:
@@ -106,4 +116,8 @@ def text_or_base64(data: bytes | None) -> str | dict[str, str] | None:
     try:
         return None if data is None else data.decode()
     except UnicodeDecodeError:
-        return {"base64": base64.b64encode(data or b"").decode()}
+        return _in_base64(data or b"")
+
+
+def _in_base64(data: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(data).decode()}

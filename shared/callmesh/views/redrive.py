@@ -1,6 +1,6 @@
 """Decides what redriving or discarding a dead letter must write, or why it cannot be done."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -9,12 +9,13 @@ from pydantic_core import from_json
 from callmesh.core.outside import control_record, request_record
 from callmesh.core.state.directory import Directory
 from callmesh.protocol.audit import ActionTag, with_tag
+from callmesh.protocol.framing import frame_in, frame_of, with_value
 from callmesh.protocol.letters import FailedCall, Handled
 from callmesh.protocol.limits import MAX_ERROR_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.messages import Release, Request
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Record
-from callmesh.protocol.values import clip
+from callmesh.protocol.values import BadValue, clip
 from callmesh.views.letters import STATE_AFTER, Letter
 from callmesh.views.runs import RunView
 
@@ -39,6 +40,8 @@ def handled_before(note: Handled) -> Plan:
 
 
 class Planner:
+    """`encode` gives a service's record of JSON its topic's format, or raises `BadValue`."""
+
     def __init__(
         self,
         topics: Topics,
@@ -46,7 +49,9 @@ class Planner:
         runs: Iterable[RunView],
         partitions: Mapping[str, int],
         now: float,
+        encode: Callable[[Record, str], Record] = lambda record, _: record,
     ) -> None:
+        self._encode = encode
         self._topics = topics
         self._directory = directory
         self._partitions = partitions
@@ -123,11 +128,29 @@ class Planner:
             about.partition if (about.partition or 0) < self._partitions[about.topic] else None
         )
         record = letter.original._replace(topic=about.topic, partition=partition)
-        if corrected is not None:
+        if self._has_format(about.topic):
+            record = self._in_format(letter, record, corrected)
+        elif corrected is not None:
             record = record._replace(value=_as_json(corrected))
         if record.size > MAX_RECORD_BYTES:
             raise _Refused(f"it is {record.size:,} bytes; the limit is {MAX_RECORD_BYTES:,}")
         return record
+
+    def _has_format(self, topic: str) -> bool:
+        offers = self._directory.registrations.values()
+        return any(topic in (offer.formats or ()) for offer in offers)
+
+    def _in_format(self, letter: Letter, record: Record, corrected: bytes | None) -> Record:
+        """A record that we read goes back as it was. One that we could not write is still JSON."""
+        if corrected is not None:
+            is_framed = frame_in(corrected) is not None
+            record = with_value(record, corrected if is_framed else _as_json(corrected))
+        elif letter.about.offset is not None:
+            return record
+        try:
+            return record if frame_of(record) else self._encode(record, letter.about.service)
+        except BadValue as error:
+            raise _Refused(str(error)) from None
 
     def _call_again(self, letter: Letter) -> Record:
         failed = Request.parse(letter.original.value or b"")

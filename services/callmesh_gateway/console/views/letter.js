@@ -89,19 +89,22 @@ function handling({ state, handled, became }) {
   );
 }
 
-function original({ id, state, key, value, headers, truncated }) {
-  const decoded = value?.base64 === undefined ? null : decoding(id, value.base64);
-  const text = decoded?.text ?? value ?? "";
+function original({ id, state, key, value, headers, truncated, schema_id: schemaId }) {
+  // Read as text, such a record would be damaged by its redrive.
+  const isFramed = schemaId !== undefined;
+  const decoded = isFramed || value?.base64 === undefined ? null : decoding(id, value.base64);
+  const text = isFramed ? "" : (decoded?.text ?? value ?? "");
   const typed = draft(`correction ${id} ${decoded?.encoding}`, text);
   const canCorrect = state === "rejected";
-  const help = decoded
-    ? "Check its letters. A redrive sends this text, as UTF-8."
-    : "Edit it, and a redrive sends your correction.";
+  let help = "Edit it, and a redrive sends your correction.";
+  if (decoded) help = "Check its letters. A redrive sends this text, as UTF-8.";
+  if (isFramed) help = "A redrive sends the record as it was, or any JSON that you write here.";
   return {
     correction: () => (canCorrect && (typed.isEdited || decoded) ? typed.text : null),
     element: card(
       truncated ? "The start of the original" : "The original",
       decoded?.chooser,
+      isFramed && [h("p", `It was written with schema ${schemaId}.`), code(value)],
       canCorrect
         ? field(
             "Value",

@@ -1,48 +1,47 @@
 """What a service's workflows say of their topics' formats."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from callmesh.definitions import Topic, WorkflowDefinition
 from callmesh.errors import SetupError
+from callmesh.protocol.schemas import Format
 from callmesh.service import Service
+
+Role = Literal["input", "output", "publishes"]
 
 
 class Use(NamedTuple):
-    """One workflow's use of one topic."""
+    """One workflow's use of one topic that has a format."""
 
     name: str  # with the namespace filled in
+    format: Format
     topic: Topic
-    role: Literal["input", "output", "publishes"]
+    role: Role
     workflow: WorkflowDefinition
 
     @property
     def takes_latest(self) -> bool:
-        schema: Any = self.topic.schema
+        schema = self.topic.schema
         return self.role == "publishes" if schema is None else isinstance(schema, str)
 
 
 def formatted_uses(service: Service, namespace: str) -> list[Use]:
-    """Of the topics that have a format."""
-    uses = [
-        Use(topic._resolve(namespace), topic, role, workflow)
-        for topic, role, workflow in _declarations(service)
-    ]
-    first: dict[str, Use] = {}
-    for use in uses:
-        other = first.setdefault(use.name, use)
-        if other.topic.format != use.topic.format:
+    uses = []
+    formats: dict[str, Format | None] = {}
+    for topic, role, workflow in _declarations(service):
+        name = topic._resolve(namespace)
+        if (other := formats.setdefault(name, topic.format)) != topic.format:
             raise SetupError(
-                f"topic {use.name} has format={other.topic.format!r} in workflow "
-                f"{other.workflow.capability.name}, and format={use.topic.format!r} in workflow "
-                f"{use.workflow.capability.name}: give it one format"
+                f"{name} has format={topic.format!r} in workflow {workflow.capability.name}, and "
+                f"format={other!r} elsewhere in {service.name}: give it one format"
             )
-    return [use for use in uses if use.topic.format]
+        if topic.format:
+            uses.append(Use(name, topic.format, topic, role, workflow))
+    return uses
 
 
-def _declarations(
-    service: Service,
-) -> Iterator[tuple[Topic, Literal["input", "output", "publishes"], WorkflowDefinition]]:
+def _declarations(service: Service) -> Iterator[tuple[Topic, Role, WorkflowDefinition]]:
     for workflow in service._newest_workflows():
         if workflow.input:
             yield workflow.input, "input", workflow

@@ -1,0 +1,216 @@
+"""Avro records, to and from the values that `to_json` and `from_json` deal in."""
+
+import io
+import json
+from collections.abc import Callable
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from confluent_kafka.schema_registry import prefix_schema_id_deserializer
+from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
+from fastavro import parse_schema
+from pydantic_core import to_json
+
+from callmesh.kafka.schemas import from_json, offline
+from callmesh.kafka.schemas.hints import Hint
+from callmesh.kafka.schemas.misfit import Misfit, at
+from callmesh.kafka.schemas.to_json import Fields, identity_of, json_of, shortest_float32
+from callmesh.protocol.framing import Decoded
+from callmesh.protocol.schemas import ResolvedSchema
+
+# A string that holds JSON, for what Avro has no type for. Other readers see the string.
+JSON_TEXT = "callmesh-json"
+
+Node = dict[str, Any]
+
+_NO_DEFAULT = object()
+
+
+class _Types:
+    """A schema's named types."""
+
+    def __init__(self, resolved: ResolvedSchema) -> None:
+        self._named: dict[str, Any] = {}
+        for reference in resolved.references:
+            parse_schema(json.loads(reference.text), self._named)
+        self.root = parse_schema(json.loads(resolved.text), self._named)
+
+    def node(self, schema: Any) -> Node:
+        """In the long form, whichever form the schema has."""
+        if isinstance(schema, str):
+            node: Node = self._named.get(schema) or {"type": schema}
+            return node
+        return {"type": "union", "branches": schema} if isinstance(schema, list) else schema
+
+    def branches(self, union: Node) -> dict[str, Node]:
+        nodes = map(self.node, union["branches"])
+        return {node.get("name") or node["type"]: node for node in nodes}
+
+
+class AvroReader:
+    def __init__(self, resolved: ResolvedSchema) -> None:
+        self._types = _Types(resolved)
+        self._stream = io.BytesIO()
+        self._deserializer = AvroDeserializer(
+            offline.OfflineClient(resolved).as_client,
+            return_record_name=True,
+            conf=offline.READING | {"schema.id.deserializer": self._open},
+        )
+
+    def read(self, body: bytes, hint: Hint) -> Decoded:
+        datum = self._deserializer(offline.ANY_ID + body, offline.CONTEXT)
+        # Avro has no tags, so bytes of another schema often decode, to nonsense.
+        if self._stream.read(1):
+            raise Misfit("ends before the record does")
+        value = self._value(datum, self._types.root)
+        return Decoded(json_of(value, hint), identity_of(value))
+
+    def _open(self, *arguments: Any) -> io.BytesIO:
+        self._stream = prefix_schema_id_deserializer(*arguments)
+        return self._stream
+
+    def _value(self, datum: Any, schema: Any) -> Any:
+        node = self._types.node(schema)
+        match node["type"]:
+            case "union":
+                return self._branch(datum, self._types.branches(node))
+            case "record" | "error":
+                return self._fields(datum, node)
+            case "array":
+                return [self._value(item, node["items"]) for item in datum]
+            case "map":
+                return {key: self._value(item, node["values"]) for key, item in datum.items()}
+            case "float":
+                return shortest_float32(datum)
+            case "string" if node.get("logicalType") == JSON_TEXT:
+                return json.loads(datum)
+        return datum
+
+    def _branch(self, datum: Any, branches: dict[str, Node]) -> Any:
+        if isinstance(datum, tuple):
+            return self._value(datum[1], branches[datum[0]])
+        likely = {list: "array", dict: "map", str: "string", float: "float"}.get(type(datum))
+        if likely not in branches or (likely == "float" and "double" in branches):
+            return datum
+        return self._value(datum, branches[likely])
+
+    def _fields(self, datum: dict[str, Any], node: Node) -> Fields:
+        fields = Fields(node["name"])
+        for field in node["fields"]:
+            name = field["name"]
+            value = fields[name] = self._value(datum[name], field["type"])
+            # A schema spells the default of bytes as text.
+            spelled = value.decode("latin-1") if isinstance(value, bytes) else value
+            if spelled == field.get("default", _NO_DEFAULT):
+                fields.at_default.add(name)
+        return fields
+
+
+class AvroWriter:
+    def __init__(self, resolved: ResolvedSchema, schema_id: int) -> None:
+        self._types = _Types(resolved)
+        client = offline.OfflineClient(resolved, schema_id)
+        self._serializer = AvroSerializer(client.as_client, client.schema, conf=offline.WRITING)
+
+    def write(self, data: Any, hint: Hint) -> bytes | None:
+        value: bytes | None = self._serializer(
+            self._datum(data, self._types.root, hint), offline.CONTEXT
+        )
+        return value
+
+    def _datum(self, data: Any, schema: Any, hint: Hint) -> Any:
+        node = self._types.node(schema)
+        match node["type"]:
+            case "union":
+                return self._branch(data, self._types.branches(node), hint)
+            case "record" | "error":
+                return self._record(from_json.exactly(dict, data), node, hint)
+            case "array":
+                items = enumerate(from_json.exactly(list, data))
+                return [at(n, self._datum, item, node["items"], hint.items) for n, item in items]
+            case "map":
+                return {
+                    key: at(key, self._datum, item, node["values"], hint.field(key))
+                    for key, item in from_json.exactly(dict, data).items()
+                }
+        return _scalar(data, node, hint)
+
+    def _branch(self, data: Any, branches: dict[str, Node], hint: Hint) -> tuple[str, Any]:
+        """The first that fits, by name, as fastavro would otherwise choose again by itself."""
+        if data is None and "null" in branches:
+            return "null", None
+        misfits = []
+        for name, node in branches.items():
+            try:
+                if name != "null":
+                    return name, self._datum(data, node, hint)
+            except Misfit as misfit:
+                misfits.append(misfit)
+        raise misfits[0] if len(misfits) == 1 else Misfit(f"fits none of {', '.join(branches)}")
+
+    def _record(self, data: dict[str, Any], node: Node, hint: Hint) -> dict[str, Any]:
+        fields = {field["name"]: field for field in node["fields"]}
+        for name, item in data.items():
+            if name not in fields and item is not None:
+                raise Misfit("is not in the schema", name)
+        return {
+            name: at(name, self._datum, data.get(name), field["type"], hint.field(name))
+            for name, field in fields.items()
+            if name in data or "default" not in field
+        }
+
+
+_PLAIN: dict[str, Callable[[Any], Any]] = {
+    "null": lambda data: from_json.exactly(type(None), data),
+    "boolean": lambda data: from_json.exactly(bool, data),
+    "int": lambda data: from_json.integer(data, 32),
+    "long": lambda data: from_json.integer(data, 64),
+    "float": lambda data: from_json.floating(data, 32),
+    "double": lambda data: from_json.floating(data, 64),
+    "string": lambda data: from_json.exactly(str, data),
+}
+# From text. A number is taken as the count of days or ticks that Avro stores.
+_TIMES: dict[str, Callable[[Any], Any]] = {
+    "date": lambda text: from_json.parsed(date, text),
+    "time-millis": lambda text: from_json.parsed(time, text),
+    "time-micros": lambda text: from_json.parsed(time, text),
+    "timestamp-millis": from_json.instant,
+    "timestamp-micros": from_json.instant,
+    "local-timestamp-millis": lambda text: from_json.parsed(datetime, text),
+    "local-timestamp-micros": lambda text: from_json.parsed(datetime, text),
+}
+
+
+def _scalar(data: Any, node: Node, hint: Hint) -> Any:
+    kind, logical = node["type"], node.get("logicalType")
+    if logical == JSON_TEXT:
+        return to_json(data).decode()
+    if logical == "decimal":
+        return _decimal(data, node["precision"], node.get("scale", 0))
+    if logical == "uuid":
+        uuid = from_json.parsed(UUID, data)
+        return uuid.bytes if kind == "fixed" else str(uuid)
+    if logical in _TIMES and isinstance(data, str):
+        return _TIMES[logical](data)
+    if kind == "enum":
+        if data not in node["symbols"]:
+            raise Misfit(f"is not a symbol of {node['name']}")
+        return data
+    if kind in ("bytes", "fixed"):
+        value = from_json.binary(data, hint)
+        if len(value) != node.get("size", len(value)):
+            raise Misfit(f"must be {node['size']} bytes, not {len(value)}")
+        return value
+    return _PLAIN[kind](data)
+
+
+def _decimal(data: Any, precision: int, scale: int) -> Decimal:
+    value = from_json.decimal(data)
+    if value and value.adjusted() >= precision - scale:
+        raise Misfit(f"has more than {precision - scale} digits before the point")
+    rounded = Decimal(f"{value:.{scale}f}")
+    if rounded != value:
+        raise Misfit(f"has more than {scale} digits after the point")
+    return rounded

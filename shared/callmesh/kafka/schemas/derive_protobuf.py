@@ -1,0 +1,103 @@
+"""A Protobuf schema for an outline.
+
+A field keeps the number that it had in the subject's earlier versions, and a new field takes one
+that none of them used. If fields were numbered in order, one that was added in the middle of a
+model would make consumers read each later field as its neighbour.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from google.protobuf.descriptor_pb2 import (
+    DescriptorProto,
+    FieldDescriptorProto,
+    FileDescriptorProto,
+)
+
+from callmesh.kafka.schemas import proto_files
+from callmesh.kafka.schemas.outline import ListOf, MapOf, Nullable, Outline, Struct
+from callmesh.protocol.schemas import ResolvedSchema
+from callmesh.protocol.values import BadValue
+
+_SCALARS: dict[Outline, int] = {
+    "boolean": FieldDescriptorProto.TYPE_BOOL,
+    "long": FieldDescriptorProto.TYPE_INT64,
+    "double": FieldDescriptorProto.TYPE_DOUBLE,
+    "bytes": FieldDescriptorProto.TYPE_BYTES,
+    "string": FieldDescriptorProto.TYPE_STRING,
+    "date": FieldDescriptorProto.TYPE_STRING,
+    "uuid": FieldDescriptorProto.TYPE_STRING,
+}
+_TIMESTAMP = "google/protobuf/timestamp.proto", ".google.protobuf.Timestamp"
+_JSON_VALUE = "google/protobuf/struct.proto", ".google.protobuf.Value"
+_OPTIONAL, _REPEATED = FieldDescriptorProto.LABEL_OPTIONAL, FieldDescriptorProto.LABEL_REPEATED
+
+
+def protobuf_schema(outline: Outline, package: str, earlier: Iterable[ResolvedSchema]) -> str:
+    """In base64, which is how confluent-kafka's serializer registers a schema."""
+    if not isinstance(outline, Struct):
+        raise BadValue("a Protobuf record is a message, so its type must be a model")
+    deriver = _Deriver(package, earlier)
+    deriver.define(outline)
+    return proto_files.as_base64(deriver.file)
+
+
+class _Deriver:
+    def __init__(self, package: str, earlier: Iterable[ResolvedSchema]) -> None:
+        name = f"{package.replace('.', '/')}.proto"
+        self.file = FileDescriptorProto(name=name, package=package, syntax="proto3")
+        self._defined: set[Struct] = set()
+        # By message.
+        self._numbers: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._highest: defaultdict[str, int] = defaultdict(int)
+        for version in earlier:
+            for message in proto_files.from_base64(version.text).message_type:
+                for field in message.field:
+                    self._note(message.name, field.name, field.number)
+
+    def define(self, struct: Struct) -> None:
+        if struct in self._defined:
+            return
+        self._defined.add(struct)
+        message = self.file.message_type.add(name=struct.name)
+        for member in struct.members:
+            number = self._numbers[struct.name].get(member.name) or self._highest[struct.name] + 1
+            self._note(struct.name, member.name, number)
+            field = message.field.add(name=member.name, number=number, label=_OPTIONAL)
+            self._describe(message, field, member.outline)
+
+    def _note(self, message: str, field: str, number: int) -> None:
+        self._numbers[message][field] = number
+        self._highest[message] = max(self._highest[message], number)
+
+    def _describe(
+        self, message: DescriptorProto, field: FieldDescriptorProto, outline: Outline
+    ) -> None:
+        plain = outline.of if isinstance(outline, Nullable) else outline
+        if isinstance(plain, ListOf):
+            field.label = _REPEATED
+            self._set_type(field, plain.of)
+        elif isinstance(plain, MapOf):
+            words = (word[:1].upper() + word[1:] for word in field.name.split("_"))
+            entry = message.nested_type.add(name=f"{''.join(words)}Entry")
+            entry.options.map_entry = True
+            self._set_type(entry.field.add(name="key", number=1, label=_OPTIONAL), "string")
+            self._set_type(entry.field.add(name="value", number=2, label=_OPTIONAL), plain.of)
+            field.label, field.type = _REPEATED, field.TYPE_MESSAGE
+            field.type_name = f".{self.file.package}.{message.name}.{entry.name}"
+        else:
+            self._set_type(field, plain)
+            if plain is not outline and plain in _SCALARS:
+                field.proto3_optional, field.oneof_index = True, len(message.oneof_decl)
+                message.oneof_decl.add(name=f"_{field.name}")
+
+    def _set_type(self, field: FieldDescriptorProto, outline: Outline) -> None:
+        field.type = _SCALARS.get(outline, field.TYPE_MESSAGE)
+        if isinstance(outline, Struct):
+            field.type_name = f".{self.file.package}.{outline.name}"
+            self.define(outline)
+        elif outline not in _SCALARS:
+            # The items of a list or map cannot be null, or be lists or maps themselves.
+            imported, field.type_name = _TIMESTAMP if outline == "timestamp" else _JSON_VALUE
+            if imported not in self.file.dependency:
+                self.file.dependency.append(imported)
