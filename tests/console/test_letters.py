@@ -75,6 +75,15 @@ def test_a_letter_that_is_not_utf_8_can_be_corrected(text, codec, choice, mesh, 
     assert mesh.run(run["run_id"])["text"] == f"You said: {text}"
 
 
+def test_a_framed_letter_is_redriven_byte_for_byte(mesh, visit):
+    record = b"\0\0\0\0\x07\xff\x01"
+    page = visit(f"letters/{mesh.rejected(record)}")
+    expect(page.get_by_text("It was written with schema 7.")).to_be_visible()
+    redrive(page)
+    assert "give its Topic format=" in outcome(page, "refused")[1]
+    assert [letter.value() for letter in mesh.rig.read("dlq")].count(record) == 2
+
+
 def test_a_group_is_redriven_only_as_far_as_it_was_counted(mesh, visit):
     gate = unique("gate")
     mesh.ticket(f"hold {gate}")

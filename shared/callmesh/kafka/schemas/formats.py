@@ -56,16 +56,17 @@ class Formats:
             from callmesh.kafka.schemas.value_schemas import input_schema
             from callmesh.kafka.schemas.writer_schemas import settle
 
-        registry = SchemaRegistry(settings)
+        registry, is_down = SchemaRegistry(settings), False
         try:
             registry.check()
         except RegistryDown as down:
             log.warning("%s", down)
+            is_down = True  # so that no topic need wait for a timeout of its own
         for topic, uses in _by_topic(use for use in self._uses if use.role == "input"):
             hint = Hint.of(*map(input_schema, uses))
             self.decoders[topic] = Decoder(registry, topic, uses[0].format, hint)
         for topic, uses in _by_topic(use for use in self._uses if use.role != "input"):
-            schema = self._writer_schemas[topic] = settle(registry, uses, remembered)
+            schema = self._writer_schemas[topic] = settle(registry, uses, remembered, is_down)
             self.encoders[topic] = Encoder(schema)
 
 

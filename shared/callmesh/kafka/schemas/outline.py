@@ -56,7 +56,10 @@ Outline = Scalar | Nullable | ListOf | MapOf | Struct
 
 
 def outline_of(schema: JsonSchema) -> Outline:
-    return _Outliner().outline(Hint.of(schema), "Value")
+    try:
+        return _Outliner().outline(Hint.of(schema), "Value")
+    except RecursionError:
+        raise BadValue("a list or dict in it holds itself, which only a model can") from None
 
 
 def identifier(text: str) -> str:

@@ -7,18 +7,19 @@ What a failure leads to depends on whose fault it is, so each is raised as one o
 - `BadValue`: there is no such schema, or it cannot be used. Only its own records fail.
 """
 
+import re
 import ssl
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from json import JSONDecodeError
 from typing import Any, Literal, TypeVar, cast
-from urllib.parse import unquote, urlsplit
 
 from authlib.common.errors import AuthlibBaseError
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, SchemaRegistryError
 
 from callmesh.errors import SetupError
 from callmesh.kafka.schemas import proto_files
+from callmesh.kafka.schemas.client_config import URL_SETTING, client_config
 from callmesh.kafka.schemas.offline import SCHEMA_TYPES
 from callmesh.kafka.schemas.outage import RegistryDown
 from callmesh.protocol.framing import SchemaId
@@ -29,12 +30,11 @@ from callmesh.settings import Settings
 
 T = TypeVar("T")
 
-_URL = "CALLMESH_SCHEMA_REGISTRY_URL"
-# Our callers retry for as long as it takes, and say so in the log.
-_DEFAULTS = {"timeout": 10.0, "max.retries": 0}
-_NUMBERS = "timeout", "max.retries", "retries.wait.ms", "retries.max.wait.ms"
 _FORMATS = {kind: name for name, kind in SCHEMA_TYPES.items()}
 _NO_SUCH_SUBJECT_VERSION_OR_SCHEMA = 40401, 40402, 40403
+# Any other failure of TLS, or of a token's issuer, may pass.
+_LASTING_TLS_FAILURE = re.compile("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|VERSION|RECORD_LAYER")
+_LASTING_OAUTH_FAILURE = re.compile("invalid_|unauthorized_|unsupported_|access_denied")
 _MAX_REFERENCES = 200
 _MAX_DETAIL_BYTES = 1000
 
@@ -51,12 +51,12 @@ class SchemaRegistry:
     def __init__(self, settings: Settings) -> None:
         self._secrets = settings.secrets()
         try:
-            config = _config_of(settings.schema_registry)
+            config = client_config(settings.schema_registry)
             self._client = SchemaRegistryClient(config)
         except (ValueError, TypeError, OSError) as error:
             why = self._detail(explain(error))
             raise SetupError(f"a CALLMESH_SCHEMA_REGISTRY_ setting is wrong: {why}") from None
-        self.address: str = config["url"]  # with no login in it
+        self.address: str = config["url"]
         self._name = f"the Schema Registry at {self.address}"
 
     def check(self) -> None:
@@ -175,12 +175,11 @@ class SchemaRegistry:
             return self._not_a_registry("something other than JSON")
         cause: BaseException | None = error
         while cause is not None:
-            if isinstance(cause, AuthlibBaseError):
+            if isinstance(cause, AuthlibBaseError) and _LASTING_OAUTH_FAILURE.match(str(cause)):
                 return self._refused(f"its token's issuer says {cause}")
-            # Its other subclasses are about connections that broke.
-            if type(cause) in (ssl.SSLError, ssl.SSLCertVerificationError):
+            if isinstance(cause, ssl.SSLError) and _LASTING_TLS_FAILURE.search(str(cause)):
                 return SetupError(
-                    f"TLS with {self._name} failed ({cause}): check {_URL} and the "
+                    f"TLS with {self._name} failed ({cause}): check {URL_SETTING} and the "
                     "CALLMESH_SCHEMA_REGISTRY_SSL_ settings"
                 )
             cause = cause.__cause__ or cause.__context__
@@ -193,7 +192,9 @@ class SchemaRegistry:
         )
 
     def _not_a_registry(self, answer: str) -> SetupError:
-        return SetupError(f"{self.address} is no Schema Registry (it gave {answer}): check {_URL}")
+        return SetupError(
+            f"{self.address} is no Schema Registry (it gave {answer}): check {URL_SETTING}"
+        )
 
     def _detail(self, text: str) -> str:
         return clip(" ".join(hide(text, self._secrets).split()), _MAX_DETAIL_BYTES)
@@ -205,30 +206,3 @@ def _refuse_rules(schema: Schema, mode: Literal["READ", "WRITE"]) -> None:
         for rule in *(rules.domain_rules or ()), *(rules.encoding_rules or ()):
             if rule.mode and mode in rule.mode.value and not rule.disabled:
                 raise BadValue(f"it has the rule {rule.name}, and callmesh runs no rules")
-
-
-def _config_of(properties: Mapping[str, str]) -> dict[str, Any]:
-    config: dict[str, Any] = _DEFAULTS | dict(properties)
-    if "url" not in config:
-        raise SetupError(f"a topic with a format needs a Schema Registry: set {_URL}")
-    urls = [urlsplit(url.strip()) for url in config["url"].split(",")]
-    for url in urls:
-        if url.scheme not in ("http", "https") or not url.hostname or "@" in url.path:
-            # The address is not shown: it may hold a password.
-            raise SetupError(f"{_URL} must be such as https://registry.example.com:8081")
-        if url.username:  # out of the URL, which errors and httpx's log would show
-            login = f"{unquote(url.username)}:{unquote(url.password or '')}"
-            config.setdefault("basic.auth.user.info", login)
-    bare = (url._replace(netloc=url.netloc.rpartition("@")[2]) for url in urls)
-    config["url"] = ",".join(url.geturl() for url in bare)
-    for name in config.keys() & _NUMBERS:
-        try:
-            config[name] = float(config[name])
-        except ValueError:
-            raise ValueError(f"{name} must be a number") from None
-    config.pop("basic.auth.credentials.source", None)  # files for Java clients have it
-    if "bearer.auth.token" in config:
-        config.setdefault("bearer.auth.credentials.source", "STATIC_TOKEN")
-    if "bearer.auth.credentials.source" in config:
-        config.setdefault("bearer.auth.logical.cluster", "")  # only Confluent Cloud has these
-    return config

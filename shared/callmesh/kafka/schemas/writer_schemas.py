@@ -32,23 +32,24 @@ _DRAFT = "http://json-schema.org/draft-07/schema#"
 
 
 def settle(
-    registry: SchemaRegistry, uses: list[Use], remembered: Iterable[WriterSchema]
+    registry: SchemaRegistry, uses: list[Use], remembered: Iterable[WriterSchema], is_down: bool
 ) -> WriterSchema:
     """`uses` are all that write one topic. Waits for the registry, unless it can do without."""
     choice, topic = _Choice(registry, uses), uses[0].name
     earlier = next((each for each in remembered if each.origin == choice.origin), None)
     outage = Outage(f"waiting for the schema of {topic}", f"{topic} can be written")
-    while True:
+    while not (is_down and earlier):
         try:
             schema = choice.ask()
         except RegistryDown as down:
-            if earlier is not None:
-                log.warning("writing %s with schema %d as before: %s", topic, earlier.id, down)
-                return choice.with_schema(earlier.id, earlier.resolved)
-            time.sleep(outage.note(down))
+            is_down = True
+            if earlier is None:
+                time.sleep(outage.note(down))
         else:
             outage.end()
             return schema
+    log.warning("the Schema Registry is down: writing %s with schema %d again", topic, earlier.id)
+    return choice.with_schema(earlier.id, earlier.resolved)
 
 
 class _Choice:
