@@ -4,13 +4,14 @@ import json
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
 import pytest
 from confluent_kafka.schema_registry import RuleSet
 from pydantic import BaseModel, ConfigDict, Field, computed_field, create_model
 from pydantic_core import to_json
+from typing_extensions import TypedDict
 
 from callmesh import Capability, SetupError, Topic
 from callmesh.protocol.messages import Failure, Result
@@ -165,19 +166,95 @@ def test_protobuf_fields_keep_their_numbers_and_none_is_used_again(peer):
 
 
 @pytest.mark.full
-def test_the_registry_takes_a_field_with_a_default_and_refuses_one_without(apicurio):
+@pytest.mark.parametrize("kind", ["avro", "json-schema"])
+def test_the_registry_takes_a_field_with_a_default_and_refuses_one_without(apicurio, kind):
     peer = Peer(apicurio)
-    writer(peer, "avro", create_model("Reply", text=str))
+    writer(peer, kind, create_model("Reply", text=str))
     peer.client.set_compatibility(f"{peer.topic}-value", "BACKWARD")
     added = {
         "n": (int, 1),
         "tags": (list[str], Field(default_factory=list)),
         "at": (datetime, NOON),
     }
-    writer(peer, "avro", create_model("Reply", text=str, **added))
+    writer(peer, kind, create_model("Reply", text=str, **added))
     with pytest.raises(SetupError, match=r"cannot be a version of .*409.*give new fields defaults"):
-        writer(peer, "avro", create_model("Reply", text=str, needed=int))
+        writer(peer, kind, create_model("Reply", text=str, needed=int))
     assert peer.versions() == [1, 2]
+
+
+@pytest.mark.full
+def test_apicurio_can_check_protobuf_only_as_text_and_the_start_says_so(apicurio):
+    derived, own = Peer(apicurio), Peer(apicurio)
+    writer(derived, "protobuf", create_model("Reply", text=str))
+    own.register('syntax = "proto3"; message Alert { int32 a = 1; }', "PROTOBUF")
+    for peer in derived, own:
+        peer.client.set_compatibility(f"{peer.topic}-value", "BACKWARD")
+    with pytest.raises(SetupError, match=r'HTTP 500.*register a schema and use schema="latest"'):
+        writer(derived, "protobuf", create_model("Reply", text=str, n=(int, 1)))
+    own.register('syntax = "proto3"; message Alert { int32 a = 1; int32 b = 2; }', "PROTOBUF")
+    assert writer(own, "protobuf", role="publishes")({"b": 7}).value[5:] == b"\0\x10\x07"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+    name: Annotated[str, Field(pattern=r"^\p{L}+$")]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
+class Open(BaseModel, extra="allow"):
+    pass
+
+
+class Sparse(TypedDict, total=False):
+    count: int
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_unusual_types_come_back_unchanged(scripted, kind):
+    for gives, value in [
+        (Annotated[Cat | Dog, Field(discriminator="kind")], Cat(kind="cat", name="é")),
+        (Open, Open(more=2)),
+        (create_model("Empty"), {}),
+        (Sparse, {}),
+        (dict[int, str], {1: "a"}),
+        (bool, False),
+    ]:
+        peer, capability = Peer(scripted.url), Capability("work", str, gives)
+        record = writer(peer, kind, gives)(result(capability._export_output(value).data))
+        back = Input(peer, kind, create_model("Ours", output=gives)).value(record).output
+        assert back == capability._output.validate(value, "it")
+
+
+@pytest.mark.parametrize(("schema", "value"), [(str, "a"), (bytes, b"a"), (int | None, None)])
+def test_an_avro_record_need_not_be_of_a_record_type(scripted, schema, value):
+    peer = Peer(scripted.url)
+    record = writer(peer, "avro", role="publishes", schema=schema)(value)
+    assert Input(peer, "avro", schema).value(record) == value
+
+
+PROTO2 = """
+syntax = "proto2";
+import "confluent/type/decimal.proto";
+import "google/protobuf/field_mask.proto";
+message Old {
+  required string id = 1; optional int32 tries = 2 [default = 3];
+  optional confluent.type.Decimal price = 3; optional google.protobuf.FieldMask changed = 4;
+}
+"""
+
+
+def test_proto2_and_confluents_decimal(scripted):
+    peer = Peer(scripted.url)
+    peer.register(PROTO2, "PROTOBUF")
+    write = writer(peer, "protobuf", role="publishes")
+    record = write(sent := {"id": "a", "price": "-1.29", "changed": ["a.b"]})
+    assert b"\x0a\x02\xff\x7f\x10\x03\x18\x02" in record.value  # -129, of 3 digits, at scale 2
+    assert Input(peer, "protobuf", dict).value(record) == sent | {"tries": 3}
+    with pytest.raises(BadValue, match=r"id is required$"):
+        write({})
 
 
 NOTICE = avro_record(

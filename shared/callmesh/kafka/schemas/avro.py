@@ -111,6 +111,8 @@ class AvroReader:
 class AvroWriter:
     def __init__(self, resolved: ResolvedSchema, schema_id: int) -> None:
         self._types = _Types(resolved)
+        if resolved.text.lstrip().startswith('"'):  # the serializer fails on a bare name
+            resolved = resolved.model_copy(update={"text": f'{{"type": {resolved.text}}}'})
         client = offline.OfflineClient(resolved, schema_id)
         self._serializer = AvroSerializer(client.as_client, client.schema, conf=offline.WRITING)
 

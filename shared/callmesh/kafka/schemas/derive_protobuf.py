@@ -64,14 +64,19 @@ class _Deriver:
             number = self._numbers[struct.name].get(member.name) or self._highest[struct.name] + 1
             self._note(struct.name, member.name, number)
             field = message.field.add(name=member.name, number=number, label=_OPTIONAL)
-            self._describe(message, field, member.outline)
+            self._describe(message, field, member.outline, is_required=member.is_required)
 
     def _note(self, message: str, field: str, number: int) -> None:
         self._numbers[message][field] = number
         self._highest[message] = max(self._highest[message], number)
 
     def _describe(
-        self, message: DescriptorProto, field: FieldDescriptorProto, outline: Outline
+        self,
+        message: DescriptorProto,
+        field: FieldDescriptorProto,
+        outline: Outline,
+        *,
+        is_required: bool,
     ) -> None:
         plain = outline.of if isinstance(outline, Nullable) else outline
         if isinstance(plain, ListOf):
@@ -87,7 +92,8 @@ class _Deriver:
             field.type_name = f".{self.file.package}.{message.name}.{entry.name}"
         else:
             self._set_type(field, plain)
-            if plain is not outline and plain in _SCALARS:
+            # Without `optional`, a field that is absent reads as zero.
+            if plain in _SCALARS and not (is_required and plain is outline):
                 field.proto3_optional, field.oneof_index = True, len(message.oneof_decl)
                 message.oneof_decl.add(name=f"_{field.name}")
 

@@ -32,15 +32,20 @@ T = TypeVar("T")
 
 _FORMATS = {kind: name for name, kind in SCHEMA_TYPES.items()}
 _NO_SUCH_SUBJECT_VERSION_OR_SCHEMA = 40401, 40402, 40403
+_TROUBLE_IN_ITS_CLUSTER = range(50000, 51000)
 # Any other failure of TLS, or of a token's issuer, may pass.
 _LASTING_TLS_FAILURE = re.compile("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|VERSION|RECORD_LAYER")
 _LASTING_OAUTH_FAILURE = re.compile("invalid_|unauthorized_|unsupported_|access_denied")
 _MAX_REFERENCES = 200
-_MAX_DETAIL_BYTES = 1000
+_MAX_DETAIL_BYTES = 500
 
 
 class NotFound(BadValue):
     pass
+
+
+class _Crashed(RegistryDown):
+    """HTTP 500, with none of Confluent's codes for trouble with its store or its leader."""
 
 
 def subject_of(topic: str) -> str:
@@ -99,10 +104,18 @@ class SchemaRegistry:
         try:
             schema_id = cast(int, self._ask(self._client.lookup_schema, subject, schema).schema_id)
         except NotFound:
-            schema_id = self._ask(self._client.register_schema, subject, schema)
+            schema_id = self._add_version(subject, schema)
         # The registry gives a new version the rules of the one before.
         _refuse_rules(self._ask(self._client.get_schema, schema_id, subject), "WRITE")
         return schema_id
+
+    def _add_version(self, subject: str, schema: Schema) -> int:
+        try:
+            return self._ask(self._client.register_schema, subject, schema)
+        except _Crashed as error:
+            self.check()
+            # It is up, so it crashes on this schema, and waiting would not help.
+            raise BadValue(str(error)) from None
 
     # Schemas and their references.
 
@@ -151,7 +164,7 @@ class SchemaRegistry:
             if error.error_code not in _NO_SUCH_SUBJECT_VERSION_OR_SCHEMA:
                 self.check()  # the answer may be a proxy's, which it would give for every record
             kind = NotFound if error.http_status_code == 404 else BadValue
-            raise kind(f"the registry says: {self._detail(str(error))}") from None
+            raise kind(f"the registry says {self._answer(error)}") from None
 
     def _call(self, request: Callable[..., T], *arguments: Any) -> T:
         """Lets through only the `SchemaRegistryError` that may be about the request itself."""
@@ -160,9 +173,11 @@ class SchemaRegistry:
         except SchemaRegistryError as error:
             status = error.http_status_code
             if status in (401, 403):
-                raise self._refused(str(error)) from None
+                raise self._refused(self._answer(error)) from None
             if status in (408, 429) or (status >= 500 and status != 501):
-                raise RegistryDown(f"{self._name} answers HTTP {status}") from None
+                has_crashed = status == 500 and error.error_code not in _TROUBLE_IN_ITS_CLUSTER
+                kind = _Crashed if has_crashed else RegistryDown
+                raise kind(f"{self._name} answers {self._answer(error)}") from None
             raise
         except Exception as error:
             raise self._blame(error) from None
@@ -195,6 +210,9 @@ class SchemaRegistry:
         return SetupError(
             f"{self.address} is no Schema Registry (it gave {answer}): check {URL_SETTING}"
         )
+
+    def _answer(self, error: SchemaRegistryError) -> str:
+        return self._detail(f"HTTP {error.http_status_code}: {error.error_message}")
 
     def _detail(self, text: str) -> str:
         return clip(" ".join(hide(text, self._secrets).split()), _MAX_DETAIL_BYTES)

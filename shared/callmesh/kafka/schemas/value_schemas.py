@@ -1,5 +1,6 @@
 """The JSON Schema of what a workflow reads or writes. Every derived schema starts from it."""
 
+import re
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -60,6 +61,10 @@ def _as_written(node: Any) -> Any:
         return node
     # A docstring is no reason for a new version.
     new = {word: value for word, value in node.items() if word != "description"}
+    try:
+        re.compile(new.get("pattern", ""))
+    except re.error:  # pydantic's own engine knows more, and has checked the value already
+        del new["pattern"]
     for word in new.keys() & _NAMED_SCHEMAS:
         new[word] = {name: _as_written(schema) for name, schema in new[word].items()}
     for word in new.keys() & _SCHEMAS:

@@ -111,7 +111,7 @@ class _Choice:
         except BadValue as error:
             raise SetupError(
                 f"the schema derived for {self._use.name} cannot be a version of {self._subject} "
-                f'({error}): give new fields defaults, or register one and use schema="latest"'
+                f'({error}): give new fields defaults, or register a schema and use schema="latest"'
             ) from None
 
     def _text_for(self, schema: JsonSchema) -> str:
