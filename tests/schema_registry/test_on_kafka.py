@@ -43,22 +43,23 @@ def letters(rig, count):
     return [rig.json("dlq", "show", letter["id"]) for letter in rig.json("dlq", "list")]
 
 
-def test_their_records_start_runs_and_they_read_our_results(rig, peer):
-    start(rig, peer.url)
+@pytest.mark.full
+def test_their_records_start_runs_and_they_read_our_results(rig, apicurio):
+    start(rig, apicurio)
     for kind in FORMATS:
-        theirs = producer(rig, peer.url, kind)
+        theirs = producer(rig, apicurio, kind)
         first, repeat = order(theirs, kind, "a"), evolved_order(theirs, kind)
         unknown = first._replace(value=b"\0\x7f\xff\xff\xff\xfe")
         send(rig, first, repeat, unknown, order(theirs, kind, "fail"), order(theirs, kind, "b"))
     for kind in FORMATS:
-        a, failed, b = received(rig, peer.url, kind, "receipts", 3)
+        a, failed, b = received(rig, apicurio, kind, "receipts", 3)
         assert (get(a, "status"), get(a, "output", "id")) == ("completed", "a")
         assert (get(failed, "status"), get(failed, "error", "message")) == (
             "failed",
             "out of stock",
         )
         assert list(get(b, "output", "earlier")) == ["a"]
-        assert [get(each, "id") for each in received(rig, peer.url, kind, "notices", 2)] == [
+        assert [get(each, "id") for each in received(rig, apicurio, kind, "notices", 2)] == [
             "a",
             "b",
         ]

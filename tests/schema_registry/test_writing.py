@@ -9,11 +9,11 @@ from uuid import UUID
 
 import pytest
 from confluent_kafka.schema_registry import RuleSet
-from pydantic import BaseModel, ConfigDict, Field, computed_field, create_model
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, computed_field, create_model
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from callmesh import Capability, SetupError, Topic
+from callmesh import SetupError, Topic
 from callmesh.protocol.messages import Failure, Result
 from callmesh.protocol.records import Record
 from callmesh.protocol.values import BadValue
@@ -112,7 +112,7 @@ def get(value, *path):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_result_of_any_type_is_read_by_confluent_and_by_another_workflow(peer, kind):
-    output = Capability("work", str, Everything)._export_output(EVERYTHING).data
+    output = EVERYTHING.model_dump(mode="json", by_alias=True, round_trip=True)
     record = writer(peer, kind, Everything)(result(output, usage={"tokens": 12, "usd": 0.5}))
     theirs = peer.read(kind, record.value)
     assert (get(theirs, "status"), get(theirs, "usage", "tokens")) == ("completed", 12)
@@ -222,10 +222,11 @@ def test_unusual_types_come_back_unchanged(scripted, kind):
         (dict[int, str], {1: "a"}),
         (bool, False),
     ]:
-        peer, capability = Peer(scripted.url), Capability("work", str, gives)
-        record = writer(peer, kind, gives)(result(capability._export_output(value).data))
+        peer, adapter = Peer(scripted.url), TypeAdapter(gives)
+        valid = adapter.validate_python(value)
+        record = writer(peer, kind, gives)(result(adapter.dump_python(valid, mode="json")))
         back = Input(peer, kind, create_model("Ours", output=gives)).value(record).output
-        assert back == capability._output.validate(value, "it")
+        assert back == valid
 
 
 @pytest.mark.parametrize(("schema", "value"), [(str, "a"), (bytes, b"a"), (int | None, None)])

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Self
 from uuid import UUID
 
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Record, without_header
 from callmesh.protocol.values import BadValue
 
 SCHEMA_ID_HEADER = "__value_schema_id"
@@ -39,8 +39,7 @@ def frame_in(data: bytes) -> Frame | None:
 
 def with_value(record: Record, value: bytes) -> Record:
     """Without the header that named the old value's schema."""
-    headers = [header for header in record.headers if header[0] != SCHEMA_ID_HEADER]
-    return record._replace(value=value, headers=headers)
+    return without_header(record, SCHEMA_ID_HEADER)._replace(value=value)
 
 
 class Decoded(NamedTuple):

@@ -14,7 +14,7 @@ from callmesh.kafka.schemas.registry import SchemaRegistry, subject_of
 from callmesh.protocol.framing import Decoded, DecodedRecord, Frame, SchemaId, frame_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.schemas import Format, ResolvedSchema
-from callmesh.protocol.values import BadValue, check_size
+from callmesh.protocol.values import BadValue
 
 _MAX_SCHEMAS = 256
 # Long enough that a flood of bad records is no flood of requests, and too short to foil a redrive.
@@ -66,14 +66,12 @@ class Decoder:
             )
         reader = self._reader_for(frame)
         try:
-            decoded = reader.read(frame.body, self._hint)
+            return reader.read(frame.body, self._hint)
         except Exception as error:  # the parsers raise all sorts for bad bytes
             why = reason_for(error)
             raise BadValue(
                 f"the record cannot be read with schema {frame.schema_id}: {why}"
             ) from None
-        check_size(len(decoded.json), "the record's JSON")
-        return decoded
 
     def _reader_for(self, frame: Frame) -> _Reader:
         schema_id = frame.schema_id

@@ -10,13 +10,12 @@ from callmesh.kafka.schemas.hints import Hint
 from callmesh.kafka.schemas.json_schema import JsonWriter
 from callmesh.kafka.schemas.misfit import Misfit, reason_for
 from callmesh.kafka.schemas.proto_writing import ProtobufWriter
+from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.framing import with_value
 from callmesh.protocol.limits import MAX_RECORD_BYTES
 from callmesh.protocol.records import Record
 from callmesh.protocol.schemas import Format, ResolvedSchema, WriterSchema
 from callmesh.protocol.values import BadValue
-
-_BLOB = "callmesh:blob"
 
 
 class _Writer(Protocol):
@@ -55,8 +54,7 @@ class Encoder:
 
     def _write(self, data: Any) -> bytes:
         # A loose schema would take the reference itself, and its readers could not follow it.
-        output = data.get("output") if isinstance(data, dict) else None
-        if isinstance(output, dict) and _BLOB in output:
+        if isinstance(data, dict) and is_reference(data.get("output")):
             raise Misfit("is a reference to a value that is too big for Kafka", "output")
         if (value := self._writer.write(data, self._hint)) is None:
             raise Misfit("is null, which would be a tombstone")
