@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale bench-steps bench-storage demo test test-examples test-full test-newest simulate chaos chaos-controls drills drills-long-calls lint lint-console schemas lock
+.PHONY: setup bench bench-scale bench-steps bench-storage demo test test-examples test-full test-newest simulate chaos chaos-controls chaos-storage drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -69,7 +69,7 @@ test-newest: | $(UV)
 	@touch $@
 
 # The long proofs. Each takes minutes.
-simulate chaos chaos-controls drills drills-long-calls: export PYTHONPATH := tests
+simulate chaos chaos-controls chaos-storage drills drills-long-calls: export PYTHONPATH := tests
 
 SEEDS ?= 100000
 FIRST ?= 0
@@ -84,6 +84,10 @@ chaos: setup
 
 chaos-controls: setup
 	$(BIN)/python -m chaos.controls
+
+chaos-storage: setup .tools/weed/bin/weed
+	$(BIN)/python -m chaos.storage --store folder
+	PATH="$$PATH:$(CURDIR)/.tools/weed/bin" $(BIN)/python -m chaos.storage --store s3
 
 drills: setup
 	$(BIN)/python -m chaos.drill_backlog

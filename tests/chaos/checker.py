@@ -13,6 +13,7 @@ class Entry(NamedTuple):
     offset: int
     value: bytes | None
     headers: dict[str, bytes]
+    key: bytes | None = None
 
 
 @dataclass

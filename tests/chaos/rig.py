@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from chaos import topics
-from chaos.checker import Verdict, check
+from chaos.checker import Entry, Verdict, check
 from chaos.fleet import SERVICES, Fleet
 from chaos.traffic import PARTITIONS, Traffic
 
@@ -63,6 +63,7 @@ class Rig:
         self.folder.mkdir()
         self.fleet = Fleet(address, namespace, self.folder, env or {})
         self.traffic: Traffic | None = None
+        self.open_letters: Callable[[list[Entry]], list[Entry]] = list  # or decrypts them
 
     def __enter__(self) -> Self:
         return self
@@ -126,4 +127,5 @@ class Rig:
         sent, held = self.traffic.records, Counter(ticket.value for ticket in tickets)
         require(sent <= held, f"Kafka lacks {(sent - held).total():,} input records")
         require(held.keys() == sent.keys(), "Kafka holds input records that were never sent")
-        return check(tickets, results, letters, (self.folder / "effects.log").read_text())
+        effects = (self.folder / "effects.log").read_text()
+        return check(tickets, results, self.open_letters(letters), effects)

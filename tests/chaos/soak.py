@@ -26,23 +26,23 @@ class Plan:
     recovery_target_seconds: float | None = None  # for the median of the kills
 
 
-def _for_each_service(**counts: int) -> dict[tuple[str, str | None], int]:
+def for_each_service(**counts: int) -> dict[tuple[str, str | None], int]:
     return {(kind, service): count for kind, count in counts.items() for service in SERVICES}
 
 
-_BESIDES_KILLS = _for_each_service(stall=5, scale=6, roll=2, kill_broker=1, wipe=2) | {
+_BESIDES_KILLS = for_each_service(stall=5, scale=6, roll=2, kill_broker=1, wipe=2) | {
     ("kill_broker", None): 3,
     ("compact", None): 5,
 }
 TIMED = Plan(
     tickets=30_000,
     rate=30,
-    faults=_for_each_service(kill=7) | _BESIDES_KILLS,
+    faults=for_each_service(kill=7) | _BESIDES_KILLS,
     recovery_target_seconds=12,
 )
 # More than two cores can carry through faults. A time would say only how long the backlog is.
 OVERLOADED = Plan(
-    tickets=50_000, rate=90, faults=_for_each_service(crash=7) | _BESIDES_KILLS, last_fault="crash"
+    tickets=50_000, rate=90, faults=for_each_service(crash=7) | _BESIDES_KILLS, last_fault="crash"
 )
 SHORT = Plan(
     tickets=2000,
@@ -68,30 +68,34 @@ def schedule(plan: Plan, chance: random.Random) -> list[tuple[str, str | None]]:
 
 def soak(plan: Plan, seed: int) -> list[float]:
     """Exits if any promise is broken. Returns the seconds that each timed recovery took."""
-    chance = random.Random(seed)
-    planned = schedule(plan, chance)
     with (
         scratch() as folder,
         LocalCluster(folder, 3, compaction.BROKER_PROPERTIES) as cluster,
         Rig(cluster.address, folder, "chaos") as rig,
     ):
-        say(f"Seed {seed}: {len(planned)} faults, {plan.rate:g} tickets a second, in {folder}")
-        rig.wait_for("three brokers", lambda: len(rig.fleet.admin.list_topics().brokers) == 3)
-        rig.start_workers(USUAL_WORKERS)
-        rig.start_traffic(seed, plan.rate, plan.tickets * _MAX_OVERRUN)
-        rig.wait_for_calm()
-        faults, traffic = Faults(rig, cluster, chance), rig.traffic
-        for number, (kind, service) in enumerate(planned, 1):
-            due = plan.tickets * number / len(planned)
-            what = getattr(faults, kind)(service)
-            say(f"{number:2} {kind}: {what} [{traffic.outstanding:,} tickets open]")
-            require(traffic.is_sending, "the tickets ran out before the faults did")
-            rig.wait_for("more tickets", lambda due=due: len(traffic.sent_at) >= due)
-        verdict = rig.finish()
-        _report(planned, faults, rig)
-        say(verdict)
-        require(not verdict.problems, "the checker found problems")
+        chance = random.Random(seed)
+        go_through(plan, seed, chance, rig, faults := Faults(rig, cluster, chance))
     return [seconds for each in faults.recoveries.values() for seconds in each]
+
+
+def go_through(plan: Plan, seed: int, chance: random.Random, rig: Rig, faults: Faults) -> None:
+    planned = schedule(plan, chance)
+    say(f"Seed {seed}: {len(planned)} faults, {plan.rate:g} tickets a second, in {rig.folder}")
+    rig.wait_for("three brokers", lambda: len(rig.fleet.admin.list_topics().brokers) == 3)
+    rig.start_workers(USUAL_WORKERS)
+    rig.start_traffic(seed, plan.rate, plan.tickets * _MAX_OVERRUN)
+    rig.wait_for_calm()
+    traffic = rig.traffic
+    for number, (kind, service) in enumerate(planned, 1):
+        due = plan.tickets * number / len(planned)
+        what = getattr(faults, kind)(service)
+        say(f"{number:2} {kind}: {what} [{traffic.outstanding:,} tickets open]")
+        require(traffic.is_sending, "the tickets ran out before the faults did")
+        rig.wait_for("more tickets", lambda due=due: len(traffic.sent_at) >= due)
+    verdict = rig.finish()
+    _report(planned, faults, rig)
+    say(verdict)
+    require(not verdict.problems, "the checker found problems")
 
 
 def _report(planned: list, faults: Faults, rig: Rig) -> None:

@@ -72,6 +72,7 @@ def read(address: str, topic: str, spans: dict[int, range] | None = None) -> Ite
                 if number not in left or (error and error.code() != KafkaError._PARTITION_EOF):
                     continue
                 if not error and offset in left[number]:
-                    yield Entry(number, offset, message.value(), dict(message.headers() or ()))
+                    headers = dict(message.headers() or ())
+                    yield Entry(number, offset, message.value(), headers, message.key())
                 if offset + (not error) >= left[number].stop:
                     del left[number]

@@ -4,6 +4,7 @@ Calls take every path: in the worker and across Kafka, each after the commit and
 is random, so a step that is rolled back and taken again gives the calls after it other inputs.
 
 CHAOS_FOLDER is where the effect log goes, and CHAOS_AGENT_SECONDS makes the agents slow.
+CHAOS_DOCUMENTS has every tenth ticket pass big values around, and fail if one comes back changed.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from chaos import sabotage
 
 FOLDER = Path(os.environ["CHAOS_FOLDER"])
 AGENT_SECONDS = float(os.environ.get("CHAOS_AGENT_SECONDS", 0))
+HAS_DOCUMENTS = "CHAOS_DOCUMENTS" in os.environ
 # Two attempts fail by plan. Each takeover can cost one more: a retry joins the recovered
 # execution of an earlier attempt, and shares its failure.
 RETRY = Retry(attempts=10, backoff=0.1)
@@ -54,6 +56,8 @@ record = Capability("record", Step, str)
 stamp = Capability("stamp", str, int)
 mirror = Capability("mirror", int, int)
 note = Capability("note", Step, str)
+annotate = Capability("annotate", str, str)
+count = Capability("count", str, int)
 
 supervisor = Service("supervisor")
 agents = Service("agents")
@@ -64,11 +68,14 @@ agents = Service("agents")
     input=Topic("{namespace}.tickets"),
     output=Topic("{namespace}.results"),
     key=lambda ticket: ticket.id,
+    subject=lambda ticket: ticket.id if ticket.value % 4 else None,
 )
 async def handle_ticket(ctx: WorkflowContext, ticket: Ticket) -> Answer:
     def step(name: str, value: int) -> Step:
         return Step(effect=f"{ticket.id}/{ticket.turn}/{name}", value=value)
 
+    if HAS_DOCUMENTS:
+        await pass_documents(ctx, ticket)
     stamped = await ctx.call(stamp, ticket.id, retry=RETRY)
     squared, receipt, mirrored, _ = await asyncio.gather(
         ctx.call(square, step("square", ticket.value), retry=RETRY),
@@ -88,6 +95,17 @@ async def handle_ticket(ctx: WorkflowContext, ticket: Ticket) -> Answer:
         stamp=stamped,
         mirrored=mirrored,
     )
+
+
+async def pass_documents(ctx: WorkflowContext, ticket: Ticket) -> None:
+    assert ctx.memory.get("document", ticket.id).startswith(ticket.id)
+    if ticket.value % 10 == 0:
+        document = f"{ticket.id}, turn {ticket.turn}\n" + "a line of it\n" * 80_000
+        annotated, length = await asyncio.gather(
+            ctx.call(annotate, document, retry=RETRY), ctx.call(count, document, retry=RETRY)
+        )
+        assert (annotated, length) == (document + "seen", len(document))
+        ctx.memory["document"] = annotated
 
 
 @supervisor.workflow(review)
@@ -140,6 +158,17 @@ async def square_value(ctx: AgentContext, step: Step) -> int:
 async def record_value(ctx: AgentContext, step: Step) -> str:
     await take_effect(ctx, step)
     return ctx.call_id
+
+
+@agents.agent(annotate)
+async def annotate_document(ctx: AgentContext, document: str) -> str:
+    await asyncio.sleep(0.3)
+    return document + "seen"
+
+
+@agents.agent(count, read_only=True)
+async def count_document(ctx: AgentContext, document: str) -> int:
+    return len(document)
 
 
 if control := os.environ.get("CHAOS_BREAK"):

@@ -38,7 +38,11 @@ service = Service("intake")
 
 
 @service.workflow(
-    take_in_ticket, key=lambda notice: notice.ticket_id, memory_ttl=_TICKET_MEMORY.total_seconds()
+    take_in_ticket,
+    key=lambda notice: notice.ticket_id,
+    memory_ttl=_TICKET_MEMORY.total_seconds(),
+    # It reads the messages before it knows whose they are, and is erased with the runs it starts.
+    subject=lambda _: None,
 )
 async def take_in(ctx: WorkflowContext, notice: Notice) -> list[str]:
     query = MessageQuery(

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -16,7 +16,8 @@ from callmesh.kafka.sender import Sender
 from callmesh.launch import Launcher
 from callmesh.protocol.messages import Result
 from callmesh.protocol.records import Record
-from callmesh.protocol.values import BadValue
+from callmesh.protocol.values import BadValue, check_size
+from callmesh.storage.ring import Ring
 from callmesh.views.runs import RunView
 from callmesh_triage.capabilities import Ticket, triage
 from callmesh_triage.files import BadRow, Columns, File, read_tickets
@@ -61,13 +62,13 @@ class TicketFile:
         mesh = Inspector(launcher.connect())
         tickets, results = _topics_of(mesh)
         starts = mesh.cluster.ends(from_beginning(mesh.cluster, results))
-        pending, rows = _Pending(self._uses), self._rows()
+        pending, rows = _Pending(self._uses, mesh.cluster.clients.storage.ring), self._rows()
         with (
             closing(Reader(mesh.cluster, starts)) as reader,
             closing(Sender(mesh.cluster.clients)) as sender,
         ):
             # A repeated ticket starts nothing, so its result is the one that is stored.
-            pending.recall(mesh.find(self._uses))
+            pending.recall(mesh.find(pending.stored_ids(self._uses)))
             heard_at = time.monotonic()
             while (new := _take(rows, pending, report)) or pending:
                 sender.send_and_wait(each.record(tickets) for each in new)
@@ -79,7 +80,7 @@ class TicketFile:
                     report.add(sent.ticket, result)
                 if pending and time.monotonic() - heard_at > _SILENCE_SECONDS:
                     heard_at = time.monotonic()
-                    _look_into(mesh.find(pending.run_ids), pending, report, launcher)
+                    _look_into(mesh.find(pending.waiting_for), pending, report, launcher)
 
     def print_results(self, launcher: Launcher, output: str) -> int:
         """Returns how many rows were skipped or failed."""
@@ -110,6 +111,7 @@ class TicketFile:
                 continue
             value = row.model_dump_json(exclude_none=True).encode()
             try:
+                check_size(len(value), "it")  # it goes whole through the input topic
                 yield _Sendable(row, run_id_of(_WORKFLOW, value), value)
             except BadValue as error:
                 yield f"ticket {row.id}: {error}"
@@ -127,7 +129,10 @@ def _topics_of(mesh: Inspector) -> tuple[str, str]:
 class _Pending:
     """Tickets that are sent and not yet reported, in the file's order."""
 
-    def __init__(self, uses: Counter[str]) -> None:
+    def __init__(self, uses: Counter[str], ring: Ring | None) -> None:
+        # With encryption a run's id is keyed, unless the run is older than that.
+        self._keyed = {each: ring.digest("run", each) for each in uses} if ring else {}
+        self._plain = {keyed: plain for plain, keyed in self._keyed.items()}
         self._order: deque[_Sendable] = deque()
         self._uses = uses
         self._results: dict[str, Result] = {}
@@ -136,8 +141,14 @@ class _Pending:
         return len(self._order)
 
     @property
-    def run_ids(self) -> set[str]:
-        return {sent.run_id for sent in self._order}
+    def waiting_for(self) -> set[str]:
+        return self.stored_ids(sent.run_id for sent in self._order)
+
+    def stored_ids(self, run_ids: Iterable[str]) -> set[str]:
+        return {each for plain in run_ids for each in (plain, self._keyed.get(plain, plain))}
+
+    def plain_id(self, stored_id: str) -> str:
+        return self._plain.get(stored_id, stored_id)
 
     def add(self, sent: _Sendable) -> None:
         if not self._uses[sent.run_id]:
@@ -153,8 +164,8 @@ class _Pending:
             self._keep(Result.parse(record.value or b""))
 
     def _keep(self, result: Result) -> None:
-        if self._uses[result.run_id]:
-            self._results[result.run_id] = result
+        if self._uses[run_id := self.plain_id(result.run_id)]:
+            self._results[run_id] = result
 
     def ready(self) -> Iterator[tuple[_Sendable, Result]]:
         while self._order and self._order[0].run_id in self._results:
@@ -173,7 +184,7 @@ class _Pending:
 
 def _look_into(runs: list[RunView], pending: _Pending, report: Report, launcher: Launcher) -> None:
     """Says why nothing is coming, and stops waiting for runs that only an operator can move."""
-    by_id = {run.id: run for run in runs}
+    by_id = {pending.plain_id(run.id): run for run in runs}
     while pending:
         sent = pending.oldest()
         run = by_id.get(sent.run_id)

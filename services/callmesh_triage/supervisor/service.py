@@ -43,6 +43,7 @@ service.workflow(
     input=Topic("{namespace}.tickets"),
     output=Topic("{namespace}.results"),
     key=lambda ticket: ticket.id,
+    subject=lambda ticket: ticket.requester,
     # A helpdesk's webhook repeats a ticket with new times and tags. Only new text is a follow-up.
     id=ParsedId(the.triage),
     redact=reading.for_events,

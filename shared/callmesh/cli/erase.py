@@ -24,8 +24,8 @@ def erase(
 ) -> None:
     """End a subject's open runs, and make all that the mesh holds of theirs unreadable.
 
-    SUBJECT is exactly what a workflow's `subject` function returned. This cannot be undone, and
-    does not reach your own topics.
+    SUBJECT is what a workflow's `subject` function returned. Capitals count, except in an e-mail
+    address. This cannot be undone, and does not reach your own topics.
     """
     from callmesh.kafka.erasure import Eraser
 
@@ -45,7 +45,7 @@ def erase(
     for run in runs:
         click.echo(plain(f"{run['capability']} {run['run_id']}"))
     if not found.data_keys:
-        say("The mesh holds nothing under that subject. Its spelling counts, capitals too.")
+        say("The mesh holds nothing under that subject, as it is spelled.")
         return
     what = f"{counted(len(found.data_keys), 'data key')} and {counted(found.blobs, 'blob')}"
     if dry_run:

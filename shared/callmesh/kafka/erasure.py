@@ -16,6 +16,7 @@ from callmesh.kafka.inspector import Inspector
 from callmesh.kafka.reader import Reader, from_beginning
 from callmesh.kafka.sender import send_once
 from callmesh.protocol.audit import ERASE, Audit
+from callmesh.protocol.erasure import spelled_alike
 from callmesh.protocol.limits import MAX_KEYS_PER_ERASURE
 from callmesh.protocol.messages import Erase
 from callmesh.protocol.records import Place, Record
@@ -50,7 +51,7 @@ class Eraser:
         check_store(directory, storage)
         self._mesh, self._bucket, self._keys = mesh, storage.bucket, storage.data_keys
         self._services = {*mesh.services(), *(r.service for r in directory.registrations.values())}
-        self.digest = storage.ring.digest("subject", subject)
+        self.digest = storage.ring.digest("subject", spelled_alike(subject))
 
     def find(self) -> Found:
         keys = self._keys.filed_under(self.digest)

@@ -85,3 +85,8 @@ def _ended(outcome: dict[str, Any]) -> dict[str, Any]:
 
 def _without(whole: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: part for name, part in whole.items() if name not in names}
+
+
+def spelled_alike(subject: str) -> str:
+    """One person's e-mail address comes in any case. Other ids may differ only by case."""
+    return subject.strip().lower() if "@" in subject else subject.strip()

@@ -14,6 +14,7 @@ from typing import Any
 from callmesh.core.state.effects import Filing
 from callmesh.core.state.world import World
 from callmesh.definitions import WorkflowDefinition
+from callmesh.protocol.erasure import spelled_alike
 from callmesh.protocol.messages import Request
 
 
@@ -26,7 +27,7 @@ def file_under_subject(
 ) -> None:
     """Raises `BadValue` if the workflow's function fails."""
     subject = workflow.subject_of(value)
-    digest = None if subject is None else world.layout.keyed("subject", subject)
+    digest = None if subject is None else world.layout.keyed("subject", spelled_alike(subject))
     came_under, request.data_key = request.data_key, world.new_data_key()
     request.has_subject = subject is not None
     world.effects.filings.append(Filing(request.data_key, digest, came_under))
