@@ -136,6 +136,7 @@ class Ring:
         self._keys = _keys_of(file)
         self._naming = base64.b64decode(file.naming)
         self.current = self._keys[file.current]
+        self._secret = next(base64.b64decode(k.secret) for k in file.keys if k.id == file.current)
         self.id = _keyed(self._naming, "ring")  # the same after any rotation
 
     def key(self, key_id: str) -> Key:
@@ -152,6 +153,10 @@ class Ring:
     def digest(self, purpose: str, text: str) -> str:
         """Names the text. Without the ring, nobody can test a guess at the text against it."""
         return _keyed(self._naming, purpose, text)
+
+    def derive(self, purpose: str) -> bytes:
+        """A 256-bit key for a cache that has its own cipher. It changes with the current key."""
+        return hmac.digest(self._secret, f"derived:{purpose}".encode(), "sha256")
 
 
 def _keys_of(file: RingFile) -> dict[str, Key]:
