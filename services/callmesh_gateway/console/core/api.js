@@ -4,6 +4,7 @@ import { parse } from "./json.js";
 
 const READ_SECONDS = 10;
 const WRITE_SECONDS = 20;
+const SAVE_SECONDS = 60;
 
 export const session = { me: null, needsToken: false };
 
@@ -50,6 +51,13 @@ async function exchange(url, seconds, { signal, ...options }) {
 }
 
 export const get = (url, signal) => exchange(url, READ_SECONDS, { signal });
+
+/** A plain link could not send the token. It has no time limit, as the file may be huge. */
+export async function download(url, name) {
+  const href = URL.createObjectURL(await (await request(url, {})).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), SAVE_SECONDS * 1000);
+}
 
 /** Only `actions.js` may send what changes anything. `body` is JSON text. */
 export const post = (url, body, key) =>

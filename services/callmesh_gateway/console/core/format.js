@@ -5,17 +5,25 @@ export const count = (n) =>
 
 export const counted = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
+export const size = (bytes) =>
+  bytes < 1000
+    ? counted(bytes, "byte")
+    : bytes < 1e6
+      ? `${Math.round(bytes / 1000)} kB`
+      : `${(bytes / 1e6).toFixed(1)} MB`;
+
 export const money = (usd) => `$${usd >= 1 || !usd ? usd.toFixed(2) : usd.toPrecision(2)}`;
 
 export function duration(seconds) {
   if (seconds == null) return "–";
-  for (const [unit, size] of [
+  for (const [unit, length] of [
     ["d", 86400],
     ["h", 3600],
     ["min", 60],
     ["s", 1],
   ]) {
-    if (seconds >= size) return `${(seconds / size).toFixed(seconds >= 10 * size ? 0 : 1)} ${unit}`;
+    if (seconds >= length)
+      return `${(seconds / length).toFixed(seconds >= 10 * length ? 0 : 1)} ${unit}`;
   }
   return `${Math.round(Math.max(seconds, 0) * 1000)} ms`;
 }

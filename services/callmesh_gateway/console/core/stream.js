@@ -12,9 +12,9 @@ const TURN_SECONDS = 3;
 const lanes = [Promise.resolve(), Promise.resolve()];
 let turns = 0;
 
-/** The run's calls so far. A retry begins a new stream, since the last one has ended. */
-export function treeOf({ run_id, capability, revision }) {
-  return hold(`events ${capability} ${revision} ${run_id}`, (signal) => {
+/** The run's calls so far. A retry begins a new stream, and an erasure drops what has come. */
+export function treeOf({ run_id, capability, revision, erased }) {
+  return hold(`events ${capability} ${revision} ${erased} ${run_id}`, (signal) => {
     const stream = {
       url: withQuery(path`runs/${run_id}/events`, { capability }),
       tree: new Tree(run_id),

@@ -5,6 +5,7 @@ import { cost, count, duration, now } from "../core/format.js";
 import { link } from "../core/links.js";
 import { hold } from "../core/screen.js";
 import { badge, facts, toneOf } from "./basics.js";
+import { describeBig } from "./big-values.js";
 import { callValue } from "./values.js";
 
 const MAX_ROWS = 500;
@@ -21,8 +22,7 @@ export function timeline(run, tree) {
   const note =
     all.length > MAX_ROWS
       ? `The first ${MAX_ROWS} of ${count(all.length)} calls`
-      : !all.length &&
-        (tree.isComplete ? "Its events have passed their retention" : "No events yet");
+      : !all.length && whyEmpty(run, tree);
   return h(
     "section.card.flush.timeline",
     h("header.row.spread", h("h2", "Timeline"), h("span.soft.small", note)),
@@ -47,6 +47,11 @@ export function timeline(run, tree) {
       );
     }),
   );
+}
+
+function whyEmpty(run, tree) {
+  if (run.erased) return "Its events have been erased";
+  return tree.isComplete ? "Its events have passed their retention" : "No events yet";
 }
 
 function summary(call, depth, span, last) {
@@ -80,7 +85,7 @@ function stepRows(call, depth, span) {
       .map(({ name, began, ended, output }) =>
         h(
           "div.step.soft.small",
-          { title: output },
+          { title: describeBig(output) ?? output },
           h("span.clip", { style: indent }, name),
           h("div.track", h(`div.${toneOf("completed")}`, { style: span(began, ended) })),
           h("span", duration(ended - began)),

@@ -7,10 +7,14 @@ import { readableText } from "../core/json.js";
 import { once } from "../core/live.js";
 import { hold } from "../core/screen.js";
 import { code, problem } from "./basics.js";
+import { bigValue, describeBig } from "./big-values.js";
 
 /** `side` is "input" or "output". */
 export function callValue(run, call, side) {
   const preview = call[side];
+  const big = call.id === run.run_id && run[`big_${side}`];
+  if (big) return bigValue(big, side);
+  if (describeBig(preview)) return h("p", describeBig(preview));
   if (!preview?.endsWith("…")) return preview && code(readableText(preview));
   const wish = hold(`whole ${side} ${call.id}`, () => ({ isMade: false }));
   const query = { capability: run.capability, call: call.id };

@@ -42,7 +42,7 @@ function none(before, run) {
       : "Nobody has done anything yet";
   return nothing(
     title,
-    "What is asked of a gateway is recorded here, with its outcome. The command line records nothing.",
+    "What is asked of a gateway is recorded here, with its outcome. The command line records only erasures.",
   );
 }
 
@@ -73,6 +73,7 @@ const COLUMNS = {
 function subjectOf({ action, capability, subject, title }) {
   if (!subject) return capability;
   const to = (href, text) => h("a", { href }, `${text} `, title || h("span.mono", subject));
+  if (action === "erase") return ["the data of subject ", h("span.mono", subject)];
   if (action === "answer") return to(link(["inbox", subject]), "question");
   if (action !== "redrive" && action !== "discard") return to(runLink(subject, capability), "run");
   return subject.includes(" ") ? subject : to(link(["letters", subject]), "dead letter");

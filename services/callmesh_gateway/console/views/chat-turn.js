@@ -5,6 +5,7 @@ import { sentence } from "../core/format.js";
 import { link, runLink } from "../core/links.js";
 import { treeOf } from "../core/stream.js";
 import { problem } from "../parts/basics.js";
+import { bigValue, describeBig } from "../parts/big-values.js";
 import { gist, holdUps } from "../parts/hold-ups.js";
 import { whenRead } from "../parts/lists.js";
 import { outcomeIn } from "../parts/outcomes.js";
@@ -27,13 +28,14 @@ export function turn(source, said) {
   return [mine && h("p.bubble.mine.prose", mine), h("div.reply", whenRead(source, reply))];
 }
 
-function ending({ result, text, status, cancelling }) {
+function ending({ result, text, status, cancelling, big_output }) {
   if (!result)
     return status !== "pending" && h("p.soft.small", cancelling ? "Stopping…" : "Working…");
   if (result.error)
     return status === "cancelled"
       ? h("p.soft", "Stopped.")
       : problem("There is no answer: ", gist(result.error));
+  if (big_output) return bigValue(big_output, "output");
   const { stopped = "answer", decision, reason } = result.output ?? {};
   if (stopped !== "answer")
     return problem("There is no answer: ", gist({ message: String(reason ?? stopped) }));
@@ -72,6 +74,7 @@ function voices(tree, answer) {
 }
 
 function saidIn(input) {
+  if (describeBig(input)) return describeBig(input);
   try {
     const value = JSON.parse(input);
     return (

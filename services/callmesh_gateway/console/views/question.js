@@ -6,6 +6,7 @@ import { ago, cost, now, roughly } from "../core/format.js";
 import { link, runLink } from "../core/links.js";
 import { live } from "../core/live.js";
 import { card, code, facts } from "../parts/basics.js";
+import { bigValue } from "../parts/big-values.js";
 import { formFor } from "../parts/form.js";
 import { whenRead } from "../parts/lists.js";
 import { answerForm, answering, answerSlot, MAIN } from "./answer.js";
@@ -87,6 +88,9 @@ function plain(asked) {
   const { id, text, context, approval, answer_schema, root, key, capability } = asked;
   const answer = answering(asked, text.slice(0, 80));
   const form = !approval && formFor(answerSlot(id), answer_schema, "answer");
+  const shown = asked.big_context
+    ? bigValue(asked.big_context, "input")
+    : h("div.whole-value", code(context));
   return {
     answer,
     title: text,
@@ -94,9 +98,7 @@ function plain(asked) {
       From: h("a", { href: runLink(root) }, key ? `${capability} ${key}` : capability),
       Queue: h("a", { href: link(["inbox"], { queue: asked.queue }) }, asked.queue),
     },
-    evidence:
-      context != null &&
-      card(approval ? "Its input" : "Context", h("div.whole-value", code(context))),
+    evidence: context != null && card(approval ? "Its input" : "Context", shown),
     controls: form?.element,
     buttons: approval
       ? [

@@ -4,9 +4,11 @@ import { h } from "../core/dom.js";
 import { sentence } from "../core/format.js";
 import { link } from "../core/links.js";
 import { badge, card, code, facts, notice, problem } from "../parts/basics.js";
+import { bigValue } from "../parts/big-values.js";
 
-export function output({ result }, tree, related) {
+export function output({ result, big_output }, tree, related) {
   if (!result || result.error) return null;
+  if (big_output) return card("Output", bigValue(big_output, "output"));
   const { output } = result;
   const text = [output?.reply, output?.answer].find((each) => typeof each === "string");
   if (text === undefined && !output?.decision)

@@ -5,6 +5,7 @@ import { link, runLink } from "../core/links.js";
 import { live } from "../core/live.js";
 import { treeOf } from "../core/stream.js";
 import { badge, card, code, facts, notice, problem, statusOf, toneOf } from "../parts/basics.js";
+import { bigValue } from "../parts/big-values.js";
 import { graph } from "../parts/graph.js";
 import { holdUps } from "../parts/hold-ups.js";
 import { whenRead } from "../parts/lists.js";
@@ -82,7 +83,9 @@ function spentIn(call) {
   );
 }
 
-function standing({ status, detail, revision, cancelling }) {
+function standing({ status, detail, revision, cancelling, erased }) {
+  if (erased)
+    return notice("Its subject's data has been erased, so it cannot go on or be retried.");
   if (!detail) return null;
   if (status === "failed")
     return problem(revision > 0 ? "It was retried, and failed again: " : "It failed: ", detail);
@@ -133,6 +136,7 @@ function plan({ call, tasks }) {
 
 /** The event's comes first, since only that has been redacted. */
 function input(run, tree) {
+  if (run.big_input) return card("Input", bigValue(run.big_input, "input"));
   if (tree.root?.input) return card("Input", callValue(run, tree.root, "input"));
   const isLastResort =
     tree.isComplete || tree.calls.size > 0 || now() - run.started_at > OLD_SECONDS;

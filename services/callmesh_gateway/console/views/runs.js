@@ -3,6 +3,7 @@ import { ago, cost, count, duration } from "../core/format.js";
 import { amend, link, runLink } from "../core/links.js";
 import { live } from "../core/live.js";
 import { badge, heading, notice, select, statusOf } from "../parts/basics.js";
+import { describeBig } from "../parts/big-values.js";
 import { capabilities } from "../parts/hold-ups.js";
 import { nothing, pages, table, whenRead } from "../parts/lists.js";
 
@@ -115,7 +116,7 @@ const COLUMNS = {
           )
         : h("span", run.name ?? "A new record"),
       h("span.soft.small", ` ${run.capability}`),
-      h("p.clip", { title: run.title }, run.title ?? run.input),
+      h("p.clip", { title: run.title }, run.title ?? describeBig(run.input) ?? run.input),
     ),
   Customer: (run) => run.customer,
   Status: (run) =>

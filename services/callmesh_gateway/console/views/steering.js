@@ -46,7 +46,7 @@ export function steering(run) {
   const [isWorkflow, isOpen] = [run.kind === "workflow", !run.ended_at];
   const toggle = run.status === "paused" ? "Resume" : "Pause";
   return {
-    buttons: [
+    buttons: !run.erased && [
       isWorkflow &&
         !run.parent &&
         run.result?.error &&
