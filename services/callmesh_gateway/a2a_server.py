@@ -1,7 +1,6 @@
 """Chosen capabilities as the skills of one A2A agent."""
 
 import asyncio
-from collections import OrderedDict
 from importlib.metadata import version
 from typing import Any
 
@@ -13,7 +12,7 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.request_handlers.response_helpers import agent_card_to_dict
 from a2a.server.routes import create_jsonrpc_routes
 from a2a.server.routes.common import DefaultServerCallContextBuilder
-from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
+from a2a.server.tasks import TaskUpdater
 from google.protobuf.json_format import MessageToDict
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -23,6 +22,7 @@ from starlette.routing import Route
 from callmesh.protocol.a2a_parts import json_part_for, known_floats_in, part_for
 from callmesh.protocol.json_numbers import from_floats
 from callmesh.protocol.values import BadValue
+from callmesh_gateway.a2a_tasks import RecentTasks
 from callmesh_gateway.access import Access
 from callmesh_gateway.conversation import input_for, text_of
 from callmesh_gateway.gateway import Run
@@ -30,7 +30,6 @@ from callmesh_gateway.offering import Offering
 from callmesh_gateway.public_url import url_asked_for
 
 _PATH = "/a2a"
-_MAX_TASKS = 10_000
 _VERSIONS = "1.0", "0.3"
 _WRAPPED = "data_part_compat"
 _CURE = "send the input as JSON in a text part"
@@ -42,7 +41,8 @@ def a2a_routes(offering: Offering, access: Access, public_url: str | None) -> li
         # The SDK adds the fields that a 0.3 client reads, if an interface has that version.
         return JSONResponse(agent_card_to_dict(_card(offering, url, bool(access.users))))
 
-    handler = DefaultRequestHandler(_Executor(offering), _RecentTasks(), _card(offering, "", False))
+    tasks = RecentTasks(offering.gateway.database)
+    handler = DefaultRequestHandler(_Executor(offering, tasks), tasks, _card(offering, "", False))
     rpc = create_jsonrpc_routes(handler, _PATH, _WithUser(), enable_v0_3_compat=True)
     return [Route("/.well-known/agent-card.json", show_card), *rpc]
 
@@ -82,24 +82,10 @@ class _WithUser(DefaultServerCallContextBuilder):
         return context
 
 
-class _RecentTasks(InMemoryTaskStore):
-    """A task is only a view of a run. Sending its message again finds the run from any gateway."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._saved: OrderedDict[str, None] = OrderedDict()
-
-    async def save(self, task: types.Task, context: ServerCallContext) -> None:
-        await super().save(task, context)
-        self._saved[task.id] = None
-        self._saved.move_to_end(task.id)
-        if len(self._saved) > _MAX_TASKS:
-            await self.delete(self._saved.popitem(last=False)[0], context)
-
-
 class _Executor(AgentExecutor):
-    def __init__(self, offering: Offering) -> None:
+    def __init__(self, offering: Offering, tasks: RecentTasks) -> None:
         self._offering = offering
+        self._tasks = tasks
         self._runs: dict[str | None, Run] = {}  # by task
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
@@ -119,11 +105,13 @@ class _Executor(AgentExecutor):
             await task.reject(said(getattr(refusal, "detail", str(refusal))))
             return
         self._runs[context.task_id] = run
+        self._tasks.note(task.task_id, run)
         try:
             await task.start_work(said(f"started {name} as {run.id}"))
-            result = await self._offering.result(run, lambda text: task.start_work(said(text)))
+            run, result = await self._offering.ended(run, lambda text: task.start_work(said(text)))
         finally:
             del self._runs[context.task_id]
+        self._tasks.note(task.task_id, run)
         if result.error:
             await task.failed(said(f"{result.error.kind}: {result.error.message}"))
             return

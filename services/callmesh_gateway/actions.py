@@ -15,6 +15,8 @@ from sqlite3 import Connection
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
+from callmesh.core.state.directory import Directory
+from callmesh.kafka.encryption import check_as_client
 from callmesh.kafka.operations import send_atomically
 from callmesh.operator_client import OperatorClient
 from callmesh.protocol.audit import OUTCOME, ActionTag, Audit, with_tag
@@ -24,7 +26,7 @@ from callmesh_gateway.access import User
 from callmesh_gateway.index import actions
 from callmesh_gateway.index.actions import Verdict
 from callmesh_gateway.index.database import Database
-from callmesh_gateway.outcomes import Action, Outcomes, verdict_of
+from callmesh_gateway.outcomes import REASON_NOT_KEPT, Action, Outcomes, verdict_of
 from callmesh_gateway.waiting import on_kafka, until
 
 log = logging.getLogger("callmesh.gateway")
@@ -60,12 +62,19 @@ class Attempt:
 
 class Actions:
     def __init__(
-        self, settings: Settings, operator: OperatorClient, database: Database, outcomes: Outcomes
+        self,
+        settings: Settings,
+        operator: OperatorClient,
+        database: Database,
+        outcomes: Outcomes,
+        directory: Directory,
     ) -> None:
         self._settings = settings
         self._operator = operator
         self._database = database
         self._outcomes = outcomes
+        self._directory = directory
+        self._storage = operator.inspector.cluster.clients.storage
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
@@ -78,6 +87,7 @@ class Actions:
         detail: str | None = None,
     ) -> AsyncIterator[Attempt]:
         """Tries with one key take turns, and each ends only once the next would find its record."""
+        check_as_client(self._directory, self._storage)
         action_id = uuid.uuid4().hex[:24]
         async with self.lock(f"key {asker.key or action_id}"):
             about = {"capability": capability, "subject": subject}
@@ -109,6 +119,9 @@ class Actions:
 
     async def send(self, attempt: Attempt, message: Record) -> None:
         """Records the action, and sends its message with a request for a receipt."""
+        # Now, so that a store that is down refuses the action before it is recorded.
+        if lacking := self._storage.cipher.keys_to_seal([message.value]):
+            await on_kafka(self._storage.cipher.fetch, lacking)
         attempt.audit.receipts = 1
         tag = ActionTag(id=attempt.id, capability=attempt.audit.capability)
         records = [self.record_of(attempt.audit), with_tag(message, tag)]
@@ -121,7 +134,10 @@ class Actions:
 
     async def settle(self, audit: Audit, verdict: Verdict) -> None:
         about = audit.model_dump(include={"id", "by", "capability", "subject"})
-        refused, reason = verdict
+        refused, reason = (
+            verdict.refused,
+            REASON_NOT_KEPT if verdict.is_erasable else verdict.reason,
+        )
         outcome = Audit(**about, action=OUTCOME, at=time.time(), refused=refused, detail=reason)
         await self._operator.send(self.record_of(outcome))
 

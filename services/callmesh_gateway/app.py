@@ -10,7 +10,7 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.middleware.cors import CORSMiddleware
 
-from callmesh.errors import BrokerUnreachable, CallFailed, SetupError
+from callmesh.errors import BrokerUnreachable, CallFailed, SetupError, StoreDown
 from callmesh.protocol.values import BadValue
 from callmesh_gateway.access import Access
 from callmesh_gateway.api import (
@@ -18,6 +18,7 @@ from callmesh_gateway.api import (
     agents,
     agui,
     backlog,
+    downloads,
     inbox,
     letters,
     overview,
@@ -30,7 +31,13 @@ from callmesh_gateway.gateway import Gateway
 from callmesh_gateway.guard import Guard
 
 _CONSOLE = Path(__file__).with_name("console")
-_STATUS_OF = {BadValue: 422, CallFailed: 422, BrokerUnreachable: 503, SetupError: 503}
+_STATUS_OF = {
+    BadValue: 422,
+    CallFailed: 422,
+    BrokerUnreachable: 503,
+    SetupError: 503,
+    StoreDown: 503,
+}
 
 
 def create_app(gateway: Gateway, access: Access) -> FastAPI:
@@ -44,7 +51,8 @@ def create_app(gateway: Gateway, access: Access) -> FastAPI:
     )
     app.state.gateway = gateway
     token = [Depends(HTTPBearer(auto_error=False))]  # for the description; the guard checks it
-    for part in runs, steering, related, agui, agents, activity, inbox, letters, overview, backlog:
+    about_runs = runs, steering, related, downloads, agui
+    for part in *about_runs, agents, activity, inbox, letters, overview, backlog:
         app.include_router(part.router, prefix="/api", dependencies=token, responses=PROBLEMS)
     app.mount("/static", StaticFiles(directory=_CONSOLE))
 
@@ -64,7 +72,7 @@ def create_app(gateway: Gateway, access: Access) -> FastAPI:
 
     for error in RequestValidationError, *_STATUS_OF:
         app.add_exception_handler(error, _explain)
-    app.add_middleware(Guard, access=access)
+    app.add_middleware(Guard, access=access, has_store=gateway.big_values.has_store)
     if access.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]

@@ -1,7 +1,7 @@
 """Keeps the index current, and hands new events to the viewers.
 
 Its thread is the index's only writer. Between polls for new records it gives `Backfill` and
-`Upkeep` one short step each.
+`Upkeep` one short step each, and lets `Scrubber` rewrite the file after an erasure.
 """
 
 import logging
@@ -12,8 +12,9 @@ from contextlib import closing, suppress
 from functools import partial
 
 from callmesh.core.state.directory import SILENT_SECONDS, Directory
+from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster, TopicInfo
-from callmesh.kafka.reader import BEGINNING, Reader
+from callmesh.kafka.reader import BEGINNING, Reader, read_all
 from callmesh.operator_client import last_heard
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.registry import Heartbeat
@@ -21,6 +22,7 @@ from callmesh_gateway.backfill import Backfill, Wishes
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.events import Frame
 from callmesh_gateway.index.rows import changelog_of
+from callmesh_gateway.index.scrubbing import Scrubber
 from callmesh_gateway.index.writer import Writer
 from callmesh_gateway.older_records import far_behind, leave_for_later, read_in_thread
 from callmesh_gateway.upkeep import Upkeep
@@ -108,13 +110,23 @@ class Feed:
         self._thread.join(5)
 
     def _run(self) -> None:
-        writer = Writer(self._database.db, self._topics)
+        db, data_keys = self._database.db, self._cluster.clients.storage.data_keys
+        writer = Writer(db, self._topics, data_keys)
+        scrubber = Scrubber(db) if data_keys else None
         while not self._closing.is_set():
             try:
-                self._follow(writer)
+                self._follow(writer, scrubber)
             except Exception as error:
                 log.warning("the index is not being updated: %s", error)
+                if isinstance(error, SetupError):
+                    self._read_registry(writer)
                 self._closing.wait(_RETRY_SECONDS)
+
+    def _read_registry(self, writer: Writer) -> None:
+        """By itself. It may say that the ring is wrong, in a poll that could not be decrypted."""
+        with suppress(Exception):  # the cause has been logged
+            starts = {Place(self._topics.registry, 0): self._registry_position}
+            self._take(writer, list(read_all(self._cluster, starts)))
 
     def _sources(self) -> dict[str, TopicInfo]:
         topics = self._topics
@@ -137,7 +149,7 @@ class Feed:
         self.has_begun = True
         return starts
 
-    def _follow(self, writer: Writer) -> None:
+    def _follow(self, writer: Writer, scrubber: Scrubber | None) -> None:
         """Returns when the topics to read have changed."""
         sources, registry = self._sources(), self._topics.registry
         starts = self._resume(writer, sources)
@@ -158,6 +170,8 @@ class Feed:
                         return
                     check_at = time.monotonic() + _CHECK_SECONDS
                 upkeep.step(reader)
+                if scrubber:
+                    scrubber.step()
                 # New records come first, but a mesh that is never quiet must not stop the backfill.
                 if reader.caught_up and (is_idle or time.monotonic() > fill_by):
                     wait = 0.0 if backfill.step() else _POLL_SECONDS

@@ -5,7 +5,7 @@ import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from sqlite3 import Connection
@@ -14,31 +14,42 @@ from typing import Any, Literal, Self, TypeVar
 from starlette.exceptions import HTTPException
 
 from callmesh.core.outside import control_record
+from callmesh.core.serving.questions import why_closed
+from callmesh.errors import SetupError, StoreDown
+from callmesh.kafka.encryption import check_ring, check_store
 from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS
 from callmesh.operator_client import OperatorClient
+from callmesh.protocol.big import Big
 from callmesh.protocol.json_schema import check_against
-from callmesh.protocol.messages import Addressed, Cancel, Failure, Outcome, Result
+from callmesh.protocol.messages import Cancel, Failure, Outcome, Result, Signal, Steering
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import RunRow
-from callmesh.protocol.values import check_id, check_value
+from callmesh.protocol.secrets import SecretFields
+from callmesh.protocol.values import check_id
 from callmesh.settings import Settings
+from callmesh.views.questions import QuestionView
 from callmesh.views.runs import RunView
 from callmesh_gateway.access import User
 from callmesh_gateway.actions import Actions, Asker
 from callmesh_gateway.backlog import Sampler
+from callmesh_gateway.big_values import BigValues
 from callmesh_gateway.feed import Feed, Registry
 from callmesh_gateway.index import gaps
 from callmesh_gateway.index.database import Database
 from callmesh_gateway.index.events import Frame, first_event_at, is_marked, refusal_of
-from callmesh_gateway.index.runs import view_of
+from callmesh_gateway.index.runs import question_of, view_of
 from callmesh_gateway.outcomes import SKEW_SECONDS, Outcomes
+from callmesh_gateway.sweeper import Sweeper
 from callmesh_gateway.viewers import MAX_VIEWERS, Subtree, Viewers
-from callmesh_gateway.waiting import until
+from callmesh_gateway.waiting import on_kafka, until
 
 T = TypeVar("T")
 
+INDEX_KEY_PURPOSE = "gateway index"
+
 _INDEXING_SECONDS = 5.0
+_STORING_SECONDS = 60.0
 # An agent's events are sent at once, so they can be written before its call's first event is.
 _EARLY_EVENT_SECONDS = 5.0
 
@@ -73,6 +84,18 @@ class Run:
     def has_ended(self) -> bool:
         return self.result is not None
 
+    @property
+    def data_key(self) -> str | None:
+        return self.view.row.request.data_key if self.view else None
+
+    @property
+    def is_erased(self) -> bool:
+        return bool(self.view and self.view.row.request.erased)
+
+    @property
+    def secrets(self) -> SecretFields:
+        return (self.view and self.view.row.request.secrets) or SecretFields()
+
 
 class Gateway:
     feed: Feed
@@ -83,26 +106,37 @@ class Gateway:
         self.client = operator.client
         self.database = database
         self.inspector = operator.inspector
+        self.storage = self.inspector.cluster.clients.storage
+        self.big_values = BigValues(self.storage)
         self.registry = Registry()
         self._opened_at = time.time()
         self._loop = asyncio.get_running_loop()
+        # Set if the namespace turns out to be encrypted with a ring that this gateway lacks.
+        self.fault: asyncio.Future[SetupError] = self._loop.create_future()
         self.viewers = Viewers(database, lambda: self.feed.current_at)
         self.sampler = Sampler(self.inspector.cluster, database, self.registry)
         self.outcomes = Outcomes(lambda: self.sampler.latest, lambda: self.feed.current_at)
-        self.actions = Actions(settings, operator, database, self.outcomes)
+        self.actions = Actions(settings, operator, database, self.outcomes, self.registry.directory)
 
     @classmethod
     @asynccontextmanager
     async def open(cls, settings: Settings, index: Path) -> AsyncIterator[Self]:
-        database = Database(index)
+        # The client first, so that a gateway with the wrong ring stops before it deletes the index.
         async with OperatorClient.open(settings) as operator:
-            self = cls(settings, operator, database)
-            self.feed = Feed(self.inspector.cluster, database, self._hand_over)
+            storage = operator.inspector.cluster.clients.storage
+            if storage.data_keys:
+                with suppress(StoreDown):  # the feed waits for it
+                    await on_kafka(lambda: check_store(operator.inspector.directory(), storage))
+            key = storage.ring.derive(INDEX_KEY_PURPOSE) if storage.ring else None
+            self = cls(settings, operator, Database(index, key))
+            self.feed = Feed(self.inspector.cluster, self.database, self._hand_over)
             chores = asyncio.gather(
                 self._sample_once_current(),
                 self.actions.settle_forever(lambda: self.feed.is_current),
             )
-            with closing(self.feed):
+            with closing(self.feed), ExitStack() as stack:
+                if storage.bucket:
+                    stack.callback(Sweeper(self.inspector).close)
                 try:
                     yield self
                 finally:
@@ -120,6 +154,11 @@ class Gateway:
     def _on_news(self, frames: list[Frame], registry: list[Record]) -> None:
         self.viewers.publish(frames)
         self.registry.apply(registry)
+        try:
+            check_ring(self.registry.directory, self.storage)
+        except SetupError as error:
+            if not self.fault.done():
+                self.fault.set_result(error)
 
     # Reading.
 
@@ -165,6 +204,12 @@ class Gateway:
         if doubt:
             raise doubt
         raise HTTPException(404, f"there is no run {run_id}; an ended one is kept for the window")
+
+    def question(self, question_id: str) -> QuestionView:
+        doubt = self.why_it_may_lack("question")
+        if (view := question_of(self.database.db, question_id)) is None:
+            raise doubt or HTTPException(404, why_closed(question_id, None))
+        return view
 
     async def ended(self, run: Run, seconds: float) -> Run:
         """The run once it has ended, or else as it is after that long."""
@@ -239,34 +284,67 @@ class Gateway:
             run_id = uuid.uuid4().hex[:24] if key is None else check_id("an idempotency key", key)
             if run_id in (".", ".."):
                 raise ValueError("an idempotency key cannot be only dots, which no URL can hold")
-            check_value(value, "the input")
-            await asyncio.to_thread(check_against, offer.input_schema, value, "the input")
+            is_big = await asyncio.to_thread(self._check_input, offer, value)
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
         # Only among the runs that are indexed. Workers make a key idempotent, and this check only
         # spares callers an ambiguous id, which is no reason to refuse work while the index fills.
         if other := self._began(run_id).keys() - {capability}:
             raise HTTPException(409, f"that key is in use for {min(other)}: choose another")
+        needs_store = is_big or self._has_data_keys(offer)
+        if needs_store:  # or the run would be recorded, and seem to be pending
+            await self.big_values.check_store()
         async with self.actions.attempt(Asker(user, key), "start", capability, run_id) as attempt:
             await self.actions.record(attempt)
-            await self.client.start(capability, value, id=run_id, timeout=timeout)
+            try:
+                async with asyncio.timeout(_STORING_SECONDS if needs_store else None):
+                    await self.client.start(capability, value, id=run_id, timeout=timeout)
+            except TimeoutError:
+                why = f"the blob store did not take the input within {_STORING_SECONDS:g} s"
+                raise HTTPException(503, why) from None
         # So that whoever is given the id can use it at once.
         found = await until(lambda: self._find(run_id, capability), _INDEXING_SECONDS)
         return found or Run(run_id, capability, None, time.time())
+
+    def _check_input(self, offer: Registration, value: Any) -> bool:
+        """Whether it goes to the blob store."""
+        written = self.big_values.written(value, "the input")
+        check_against(offer.input_schema, value, "the input")
+        return isinstance(written, Big)
+
+    def _has_data_keys(self, offer: Registration) -> bool:
+        return bool(offer.has_subject and self.storage.data_keys)
 
     async def steer(
         self,
         asker: Asker,
         action: str,
         run: Run,
-        message_for: Callable[[], Addressed],
+        message_for: Callable[[], Steering],
         detail: str | None = None,
     ) -> None:
         """`message_for` may refuse, and so is not asked for a repeat, whose work may be done."""
         async with self.actions.attempt(asker, action, run.capability, run.id, detail) as attempt:
             if attempt.earlier is None:
-                record = control_record(self.settings.topics, *self._home_of(run), message_for())
+                if run.is_erased:
+                    raise HTTPException(409, f"run {run.id} has been erased")
+                message = message_for()
+                message.data_key = await self._data_key_of(run)
+                if isinstance(message, Signal) and isinstance(message.value, Big):
+                    message.value = await self.big_values.saved(message.value, message.data_key)
+                record = control_record(self.settings.topics, *self._home_of(run), message)
                 await self.actions.send(attempt, record)
+
+    async def _data_key_of(self, run: Run) -> str | None:
+        """A message under any other would outlast the run's erasure."""
+        if run.view or not (self.storage.data_keys and self.offer(run.capability).has_subject):
+            return run.data_key
+        await self.big_values.check_store()  # a reader of requests would wait for it
+        try:
+            return (await on_kafka(self.inspector.locate, run.id, run.capability)).data_key
+        except LookupError:
+            why = f"the request for run {run.id} is not in Kafka: try again, or start it again"
+            raise HTTPException(503, why, {"Retry-After": "5"}) from None
 
     def _home_of(self, run: Run) -> tuple[str, int]:
         if run.view is not None:

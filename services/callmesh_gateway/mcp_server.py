@@ -15,6 +15,7 @@ from callmesh.adapters._discovery import CAPABILITY_KEY
 from callmesh.patterns._steps import as_object
 from callmesh.protocol.json_numbers import from_text
 from callmesh.protocol.registry import Registration
+from callmesh_gateway.big_values import MAX_MESSAGE_BYTES
 from callmesh_gateway.offering import Offering
 from callmesh_gateway.tool_names import capabilities_by_tool
 
@@ -42,12 +43,12 @@ def mcp_sessions(offering: Offering) -> StreamableHTTPSessionManager:
         value = arguments.get("input") if as_object(offer.input_schema, "input") else arguments
         user, key = scope["user"], (ctx.meta or {}).get("callmesh/callId")
         try:
-            value = from_text(value, offer.input_schema, "the input")
+            value = await asyncio.to_thread(from_text, value, offer.input_schema, "the input")
             run = await gateway.start(user, name, value, key if isinstance(key, str) else None)
         except HTTPException as refusal:
             return _said(refusal.detail, is_error=True)
         try:
-            result = await offering.result(
+            _, result = await offering.ended(
                 run, lambda text: ctx.session.report_progress(next(steps), None, text)
             )
         except asyncio.CancelledError:
@@ -61,7 +62,10 @@ def mcp_sessions(offering: Offering) -> StreamableHTTPSessionManager:
         return _said(text, structured_content=output if isinstance(output, dict) else None)
 
     server: Server[Any] = Server("callmesh", on_list_tools=list_tools, on_call_tool=call_tool)
-    return StreamableHTTPSessionManager(server, stateless=True)
+    # The guard has the limit that counts.
+    return StreamableHTTPSessionManager(
+        server, stateless=True, max_request_body_size=MAX_MESSAGE_BYTES
+    )
 
 
 def _tool(name: str, offer: Registration) -> types.Tool:

@@ -34,7 +34,7 @@ class Offering:
             and any(fnmatchcase(entry.capability, pattern) for pattern in self._patterns)
         }
 
-    async def result(self, run: Run, tell: Callable[[str], Awaitable[Any]]) -> Result:
+    async def ended(self, run: Run, tell: Callable[[str], Awaitable[Any]]) -> tuple[Run, Result]:
         """Waits for as long as the caller does. Thinking and tokens are not passed on."""
         with suppress(FellBehind, HTTPException):
             async with aclosing(self.gateway.events(run)) as batches:
@@ -45,7 +45,7 @@ class Offering:
                         await tell(f"{event['capability']}: {event.get('text', '')}")
         while run.result is None:
             run = await self.gateway.ended(run, _LOOK_AGAIN_SECONDS)
-        return run.result
+        return run, await self.gateway.big_values.whole(run.result)
 
     async def cancel(self, user: User, run: Run) -> None:
         asker = Asker(user)

@@ -5,13 +5,14 @@ from sqlite3 import Connection
 from typing import Literal
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from callmesh.core.serving.questions import why_closed
 from callmesh.protocol.audit import Audit
 from callmesh_gateway.backlog import Sample
 from callmesh_gateway.index import actions, gaps
 from callmesh_gateway.index.actions import Entry, Verdict
-from callmesh_gateway.index.events import refusal_of
+from callmesh_gateway.index.events import has_erasable, refusal_of
 from callmesh_gateway.index.runs import has_run, question_of
 
 State = Literal["pending", "done", "refused", "unknown"]
@@ -21,9 +22,12 @@ SKEW_SECONDS = 1.0
 _SENDING_SECONDS = 15.0
 _NO_WORD = "it is not waiting in Kafka, and no worker has said that it read it"
 _NOT_RECORDED = "the gateway that took it did not record outcomes"
+# The audit topic is never erased, so this stands there for a reason that may quote a subject.
+REASON_NOT_KEPT = "the reason is not kept, as it may quote data that can be erased"
 
 
 class Action(Audit):
+    data_keys: SkipJsonSchema[None] = Field(default=None, exclude=True)
     position: int
     state: State = Field(description="`unknown`: the mesh has given no word, and none is due")
     reason: str | None = Field(description="Why it was refused, or is unknown")
@@ -42,7 +46,7 @@ class Outcomes:
         reason: str | None
         if audit.id is None:
             state, reason = "unknown", _NOT_RECORDED
-        elif verdict := actions.recorded_verdict(db, audit.id) or verdict_of(db, audit):
+        elif verdict := _best_verdict(db, audit, audit.id):
             state, reason = "refused" if verdict.refused else "done", verdict.reason
         elif self._is_missing(db, audit):
             state, reason = "unknown", _NO_WORD
@@ -64,6 +68,14 @@ class Outcomes:
         return self._current_at() > sample.ended_at and gaps.progress(db) is None
 
 
+def _best_verdict(db: Connection, audit: Audit, action_id: str) -> Verdict | None:
+    recorded = actions.recorded_verdict(db, action_id)
+    if recorded is None:
+        return verdict_of(db, audit)
+    told = verdict_of(db, audit) if recorded.reason == REASON_NOT_KEPT else None
+    return told if told and told.refused else recorded
+
+
 def verdict_of(db: Connection, audit: Audit) -> Verdict | None:
     """From the workers' receipts and rows."""
     if audit.action == "start":
@@ -81,4 +93,4 @@ def _verdict_of_start(db: Connection, run_id: str, capability: str, at: float) -
     if has_run(db, run_id, capability):
         return Verdict(refused=False)
     refusal = refusal_of(db, run_id, capability, at - SKEW_SECONDS)
-    return Verdict(True, refusal.message) if refusal else None
+    return Verdict(True, refusal.message, has_erasable(db, run_id)) if refusal else None

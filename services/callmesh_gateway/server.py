@@ -23,6 +23,7 @@ from callmesh.settings import Settings
 from callmesh_gateway.access import Access
 from callmesh_gateway.app import create_app
 from callmesh_gateway.gateway import Gateway
+from callmesh_gateway.logs import conceal_in_logs
 from callmesh_gateway.offering import Offering
 from callmesh_gateway.waiting import until
 
@@ -60,9 +61,15 @@ def serve(
             if not quiet:
                 shown = f"[{host}]" if ":" in host else host
                 log.info("The console is at http://%s:%d", shown, port)
-            await uvicorn.Server(config).serve([listener])
+            server = uvicorn.Server(config)
+            gateway.fault.add_done_callback(lambda _: setattr(server, "should_exit", True))
+            await server.serve([listener])
+        if gateway.fault.done():  # out here, as the MCP SDK would wrap it in a group
+            raise gateway.fault.result()
 
     host, port = address
+    if settings.keys:
+        conceal_in_logs()
     with (
         terminate_as_interrupt(),
         _bound(host, port) as listener,

@@ -1,5 +1,6 @@
 """A run's events as AG-UI, for chat front ends."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -32,9 +33,9 @@ async def chat_with(
     body, schema = request.scope["json"], mesh.offer(name).input_schema
     given = body.get("forwardedProps", body.get("forwarded_props"))  # `asked` has lost digits
     if isinstance(given, dict) and "input" in given:
-        value = from_text(given["input"], schema, "the input")
+        value = await asyncio.to_thread(from_text, given["input"], schema, "the input")
     else:
-        value = input_for(schema, _last_said(asked), asked.thread_id)
+        value = await asyncio.to_thread(input_for, schema, _last_said(asked), asked.thread_id)
     run = await mesh.start(user, name, value, asked.run_id)
     events = _events(mesh, run, mesh.events(run), asked.thread_id)
     return EventStream(_encoded(events))
@@ -70,7 +71,7 @@ async def _events(
                 if not batch:
                     yield None
         ended = await mesh.ended(run, _RESULT_SECONDS)
-        result = ended.view.shown_result if ended.view else ended.result
+        result = ended.result and await mesh.big_values.whole(ended.result, ended.secrets.output)
     if result is None:
         yield ui.RunErrorEvent(
             message="the stream broke off: ask again with this runId", code="lost"

@@ -91,7 +91,10 @@ class Problem(BaseModel):
 
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Problem, "description": "The request was refused, and `detail` says why"},
-    503: {"model": Problem, "description": "Kafka cannot be reached, or the index is not complete"},
+    503: {
+        "model": Problem,
+        "description": "Kafka or the blob store cannot be reached, or the index is not complete",
+    },
 }
 
 

@@ -14,6 +14,7 @@ from callmesh.protocol.messages import Outcome
 from callmesh.views.questions import QuestionView
 from callmesh_gateway.actions import Attempt
 from callmesh_gateway.api.common import Asking, Body, Id, Limit, Mesh, Text, Wait
+from callmesh_gateway.api.downloads import BigValue
 from callmesh_gateway.gateway import Gateway
 from callmesh_gateway.headlines import headline_of, priority_of
 from callmesh_gateway.index.runs import question_of
@@ -47,6 +48,7 @@ class QuestionSummary(BaseModel):
 
 class QuestionDetail(QuestionSummary):
     context: Any
+    big_context: BigValue | None
     answer_schema: dict[str, Any]
     answer: dict[str, Any] | None
 
@@ -85,7 +87,9 @@ async def list_questions(
 
 @router.get("/inbox/{question_id}")
 async def show_question(mesh: Mesh, question_id: Id) -> QuestionDetail:
-    return QuestionDetail(**_about(mesh, mesh.database.db, _existing(mesh, question_id)))
+    view = mesh.question(question_id)
+    about = _about(mesh, mesh.database.db, view)
+    return QuestionDetail(**about, big_context=BigValue.of_question(view.row))
 
 
 @router.post(
@@ -97,8 +101,9 @@ async def answer_question(
     mesh: Mesh, asker: Asking, question_id: Id, body: NewAnswer, wait: Wait = _WORKER_SECONDS
 ) -> Response:
     """422 means that it does not fit, and the question stays open. 409 means that it has closed."""
-    view = _existing(mesh, question_id)
-    about = view.row.asker.capability, question_id, body.comment
+    view = mesh.question(question_id)
+    # A comment is part of the answer, and must be erased with it.
+    about = view.row.asker.capability, question_id, None if view.row.data_key else body.comment
     async with mesh.actions.attempt(asker, "answer", *about) as attempt:
         reply = None if attempt.earlier else await _send(mesh, attempt, view, body)
     if reply is None:
@@ -113,7 +118,7 @@ async def answer_question(
         raise HTTPException(422 if refusal.startswith("the answer") else 409, refusal)
     if not is_taken:
         return Response(status_code=202)
-    await until(lambda: _existing(mesh, question_id).row.state != "open", _INDEXING_SECONDS)
+    await until(lambda: mesh.question(question_id).row.state != "open", _INDEXING_SECONDS)
     return Response(status_code=204)
 
 
@@ -142,10 +147,3 @@ def _about(mesh: Gateway, db: Connection, view: QuestionView) -> dict[str, Any]:
     pending = [each.by for each in reversed(answers) if each.state == "pending"]
     more = {"priority": priority_of(view.row.context), "pending": pending}
     return view.as_json() | headline_of(view.row.context)._asdict() | more
-
-
-def _existing(mesh: Gateway, question_id: str) -> QuestionView:
-    doubt = mesh.why_it_may_lack("question")
-    if (view := question_of(mesh.database.db, question_id)) is None:
-        raise doubt or HTTPException(404, why_closed(question_id, None))
-    return view

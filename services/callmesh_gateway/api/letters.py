@@ -1,6 +1,7 @@
 """Dead letters."""
 
 import math
+from codecs import BOM_UTF8
 from sqlite3 import Connection
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,8 @@ from pydantic import BaseModel, Field, model_validator
 from pydantic_core import from_json
 
 from callmesh.kafka.redriving import carry_out
+from callmesh.protocol.blobs import blobs_named_in
+from callmesh.protocol.messages import message_in
 from callmesh.protocol.records import Record
 from callmesh.protocol.secrets import HIDDEN
 from callmesh.views import redrive
@@ -182,8 +185,16 @@ def _plan(
         raise HTTPException(409, "only a rejected record can be corrected, and this is a call")
     if corrected is not None and letters[0].about.secret_fields and HIDDEN.encode() in corrected:
         raise HTTPException(409, f"{HIDDEN} stands for a hidden value: put that in its place")
+    if corrected is not None and _blobs_in(corrected) - _blobs_in(letters[0].original.value):
+        raise HTTPException(409, "a correction cannot name a blob that the record did not")
     reason = ": ".join(filter(None, [attempt.audit.by, choice.reason]))
     return mesh.inspector.plan(letters, action, corrected, reason, attempt.id)
+
+
+def _blobs_in(value: bytes | None) -> set[str]:
+    """Of a message as a worker would read it, however its JSON is spelled."""
+    message = message_in(value and value.removeprefix(BOM_UTF8))
+    return set(blobs_named_in(message.encode())) if message else set()
 
 
 async def _carry_out(mesh: Gateway, attempt: Attempt, plans: list[Plan]) -> list[Plan]:

@@ -1,5 +1,6 @@
 """Starts, finds and follows runs."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from sqlite3 import Connection, Row
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
+from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.json_numbers import from_text
 from callmesh.protocol.messages import Result
 from callmesh.protocol.rows import RunRow
@@ -26,6 +28,7 @@ from callmesh_gateway.api.common import (
     Wait,
     Who,
 )
+from callmesh_gateway.api.downloads import BigValue
 from callmesh_gateway.conversation import input_for, text_of
 from callmesh_gateway.gateway import Run
 from callmesh_gateway.headlines import labels_of
@@ -63,6 +66,9 @@ class RunDetail(RunSummary):
     input: Any = Field(default=None, description="Kept until the run completes")
     result: Result | None = None
     text: str | None = Field(default=None, description="What of the output is for whoever asked")
+    big_input: BigValue | None = None
+    big_output: BigValue | None = None
+    erased: bool = Field(default=False, description="Its subject's data has been erased")
 
 
 class RunPage(BaseModel):
@@ -95,6 +101,7 @@ def detail_of(run: Run, reveal: bool = False) -> RunDetail:
             known.started_at = known.ended_at = run.began
         return known
     request, result = view.row.request, view.result if reveal else view.shown_result
+    has_text = result and not result.error and not is_reference(run.result and run.result.output)
     return RunDetail(
         **view.as_json(),
         kind=run.kind,
@@ -103,7 +110,10 @@ def detail_of(run: Run, reveal: bool = False) -> RunDetail:
         input=request.input if reveal else request.shown_input,
         result=result,
         decision=labels_of(result and result.output).get("decision"),
-        text=text_of(result.output) if result and not result.error else None,
+        text=text_of(result.output) if result and has_text else None,
+        big_input=BigValue.of_run(run, "input"),
+        big_output=BigValue.of_run(run, "output"),
+        erased=run.is_erased,
     )
 
 
@@ -125,7 +135,7 @@ async def start_run(
     """
     # From the request's own JSON, since `body` has lost the digits that a float cannot hold.
     given = request.scope["json"].get("input")
-    value = from_text(given, mesh.offer(name).input_schema, "the input")
+    value = await asyncio.to_thread(from_text, given, mesh.offer(name).input_schema, "the input")
     run = await mesh.start(user, name, value, key, body.timeout)
     run = await mesh.ended(run, wait) if wait else run
     response.status_code = 200 if run.has_ended else 202
@@ -135,7 +145,8 @@ async def start_run(
 @router.post("/capabilities/{name}/messages", status_code=202)
 async def send_message(mesh: Mesh, user: Who, name: Id, body: NewMessage, key: Key) -> RunDetail:
     """Starts a run from a line of chat, which is fitted to the capability's input."""
-    value = input_for(mesh.offer(name).input_schema, body.text, body.thread)
+    schema = mesh.offer(name).input_schema
+    value = await asyncio.to_thread(input_for, schema, body.text, body.thread)
     return detail_of(await mesh.start(user, name, value, key))
 
 

@@ -3,6 +3,7 @@
 A 204 says that Kafka has the command. `/audit` says when a worker has taken or refused it.
 """
 
+import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException
@@ -11,7 +12,6 @@ from pydantic import BaseModel, Field
 from callmesh.core.outside import new_signal
 from callmesh.protocol.messages import PauseRun, RetryRun, Signal
 from callmesh.protocol.rows import RunRow
-from callmesh.protocol.values import check_value
 from callmesh_gateway.api.common import Asking, Body, Mesh, TheRun
 from callmesh_gateway.gateway import Gateway, Run, cancellation
 
@@ -51,14 +51,16 @@ async def resume_run(mesh: Mesh, asker: Asking, run: TheRun) -> None:
 
 @router.post("/runs/{run_id}/signals", status_code=204)
 async def signal_run(mesh: Mesh, asker: Asking, run: TheRun, body: NewSignal) -> None:
-    check_value(body.value, "the signal")
+    about, has_store = (run.capability, run.id, body.name), mesh.big_values.has_store
+    signal = await asyncio.to_thread(new_signal, *about, body.value, has_store=has_store)
     # Unlike the other commands, a signal that is sent twice is not refused by its worker.
     if asker.key and not mesh.knows_every_key():
         why = "the index may lack an earlier use of that key: try again shortly"
         raise HTTPException(503, why, {"Retry-After": "5"})
 
     def message() -> Signal:
-        return new_signal(_open_workflow(mesh, run).capability, run.id, body.name, body.value)
+        _open_workflow(mesh, run)
+        return signal
 
     await mesh.steer(asker, "signal", run, message, body.name)
 

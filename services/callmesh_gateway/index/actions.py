@@ -8,6 +8,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from callmesh.protocol.audit import OUTCOME, Audit
+from callmesh.protocol.erasure import data_key_of
 from callmesh.protocol.events import Event
 from callmesh.protocol.records import Record
 
@@ -18,6 +19,7 @@ _SELECTIVE_INDEXES = ("key", "audit_by_key"), ("subject", "audit_of_subject")
 class Verdict(NamedTuple):
     refused: bool
     reason: str | None = None
+    is_erasable: bool = False  # the reason is under a data key, and may quote its subject
 
 
 class Entry(NamedTuple):
@@ -25,19 +27,18 @@ class Entry(NamedTuple):
     audit: Audit
 
 
-def add_audit(db: Connection, record: Record) -> None:
-    audit = Audit.model_validate_json(record.value or b"")
+def add_audit(db: Connection, audit: Audit, position: int) -> None:
     if audit.action == OUTCOME:
-        outcome = audit.id, record.offset, bool(audit.refused), audit.detail
+        outcome = audit.id, position, bool(audit.refused), audit.detail
         db.execute("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?)", outcome)
         db.execute("UPDATE audit SET is_open = 0 WHERE id = ?", (audit.id,))
         return
     is_open = audit.id is not None and recorded_verdict(db, audit.id) is None
     about = audit.action, audit.capability, audit.subject, audit.at, audit.id, audit.key
-    body = audit.model_dump_json(exclude={"v", "type"})
+    body = audit.model_dump_json(exclude={"v", "type", "data_keys"})
     db.execute(
         "REPLACE INTO audit VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (record.offset, *about, is_open, body),
+        (position, *about, is_open, body),
     )
 
 
@@ -46,12 +47,13 @@ def add_receipt(db: Connection, event: Event, record: Record) -> None:
     data = event.data if isinstance(event.data, dict) else {}
     letter = data.get("letter")
     db.execute(
-        "INSERT INTO receipts VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-        "(refusal, letter, position) = (excluded.refusal, excluded.letter, excluded.position) "
+        "INSERT INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+        "(refusal, letter, position, data_key) = "
+        "(excluded.refusal, excluded.letter, excluded.position, excluded.data_key) "
         "WHERE excluded.position < position",
         (
             *(event.call_id, str(data.get("part", "")), event.text, letter and str(letter)),
-            *(record.partition or 0, record.offset),
+            *(record.partition or 0, record.offset, data_key_of(record.value)),
         ),
     )
 
@@ -63,15 +65,16 @@ def recorded_verdict(db: Connection, action_id: str) -> Verdict | None:
 
 def verdict_of_receipts(db: Connection, audit: Audit) -> Verdict | None:
     """None until every receipt has come."""
-    count, refusals, reason = db.execute(
-        "SELECT count(*), count(refusal), min(refusal) FROM receipts WHERE action = ?",
+    count, refusals, reason, data_keys = db.execute(
+        "SELECT count(*), count(refusal), min(refusal), count(data_key) FROM receipts "
+        "WHERE action = ?",
         (audit.id,),
     ).fetchone()
     if audit.receipts is None or count < audit.receipts:
         return None
     if refusals and count > 1:
         reason = f"{refusals:,} of {count:,} were refused, such as: {reason}"
-    return Verdict(bool(refusals), reason)
+    return Verdict(bool(refusals), reason, is_erasable=bool(refusals and data_keys))
 
 
 def letter_after(db: Connection, letter_id: str) -> str | None:

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from callmesh.errors import SetupError
 from callmesh.protocol.rows import UnreadableRow
+from callmesh_gateway.index import encrypted_file
 
 log = logging.getLogger("callmesh.gateway")
 
 # An index of any other version is thrown away and rebuilt, so the tables can change freely.
-_VERSION = 3
+_VERSION = 4
 _APPLICATION = 0x636D6978
+_BUSY_SECONDS = 30.0
 
 _TABLES = """
 CREATE TABLE positions (
@@ -23,7 +25,8 @@ CREATE TABLE positions (
 );
 CREATE TABLE events (
     root TEXT, position INTEGER, part INTEGER, call_id TEXT, parent TEXT, capability TEXT,
-    kind TEXT, at REAL, execution TEXT, attempt REAL, has_failed INTEGER, marks TEXT, body TEXT
+    kind TEXT, at REAL, execution TEXT, attempt REAL, has_failed INTEGER, marks TEXT, body TEXT,
+    data_key TEXT
 );
 CREATE UNIQUE INDEX events_of_tree ON events (root, position);
 CREATE INDEX events_by_age ON events (part, position);
@@ -31,18 +34,19 @@ CREATE INDEX events_of_pauses ON events (root, position)
     WHERE kind IN ('paused', 'resumed') AND parent IS NULL;
 CREATE TABLE whole_values (
     root TEXT, call_id TEXT, kind TEXT, capability TEXT, at REAL, part INTEGER, position INTEGER,
-    PRIMARY KEY (part, position)
+    data_key TEXT, PRIMARY KEY (part, position)
 ) WITHOUT ROWID;
 CREATE INDEX whole_values_of_call ON whole_values (root, call_id);
 CREATE TABLE links (
     starter_id TEXT, starter_capability TEXT, run_id TEXT, run_capability TEXT, part INTEGER,
-    position INTEGER, PRIMARY KEY (part, position)
+    position INTEGER, data_key TEXT, PRIMARY KEY (part, position)
 ) WITHOUT ROWID;
 CREATE UNIQUE INDEX links_from ON links (starter_id, starter_capability, run_id, run_capability);
 CREATE INDEX links_to ON links (run_id);
 CREATE TABLE texts (
     number INTEGER PRIMARY KEY, id TEXT, capability TEXT, title TEXT, customer TEXT, input TEXT,
-    labels TEXT, part INTEGER, position INTEGER, UNIQUE (id, capability)
+    labels TEXT, part INTEGER, position INTEGER, data_key TEXT, labels_key TEXT,
+    UNIQUE (id, capability)
 );
 CREATE INDEX texts_by_age ON texts (part, position);
 CREATE VIRTUAL TABLE words USING fts5 (
@@ -69,7 +73,7 @@ CREATE TABLE executions (
 ) WITHOUT ROWID;
 CREATE TABLE rows (
     service TEXT, lane TEXT, part INTEGER, key TEXT, capability TEXT, run_id TEXT,
-    deleted INTEGER, body BLOB, PRIMARY KEY (service, key, lane, part)
+    deleted INTEGER, body BLOB, data_key TEXT, PRIMARY KEY (service, key, lane, part)
 );
 CREATE INDEX rows_deleted ON rows (deleted) WHERE deleted > 0;
 CREATE INDEX rows_of_run ON rows (run_id, capability);
@@ -96,8 +100,9 @@ CREATE INDEX questions_by_state ON questions (state, asked_at);
 CREATE TABLE edges (caller TEXT, callee TEXT, seen_at REAL, PRIMARY KEY (caller, callee));
 CREATE TABLE letters (
     id TEXT PRIMARY KEY, position INTEGER, at REAL, capability TEXT, state TEXT, cause TEXT,
-    message TEXT, body TEXT
+    message TEXT, body TEXT, data_key TEXT
 );
+CREATE INDEX letters_by_cause ON letters (capability, state, cause);
 CREATE TABLE handled (id TEXT PRIMARY KEY, position INTEGER, action TEXT, at REAL, reason TEXT);
 CREATE TABLE audit (
     position INTEGER PRIMARY KEY, action TEXT, capability TEXT, subject TEXT, at REAL, id TEXT,
@@ -112,10 +117,28 @@ CREATE TABLE outcomes (id TEXT, position INTEGER PRIMARY KEY, refused INTEGER, r
 CREATE UNIQUE INDEX outcomes_by_id ON outcomes (id);
 CREATE TABLE receipts (
     action TEXT, message TEXT, refusal TEXT, letter TEXT, part INTEGER, position INTEGER,
-    PRIMARY KEY (action, message)
+    data_key TEXT, PRIMARY KEY (action, message)
 );
 CREATE INDEX receipts_of_message ON receipts (message);
 CREATE INDEX receipts_by_age ON receipts (part, position);
+CREATE TABLE erased (
+    data_key TEXT PRIMARY KEY, position INTEGER, is_scrubbed INTEGER
+) WITHOUT ROWID;
+CREATE INDEX erased_by_age ON erased (position);
+CREATE INDEX erased_lately ON erased (is_scrubbed) WHERE NOT is_scrubbed;
+"""
+
+# Only an encrypted mesh has data keys, so no other pays for finding and deleting by them.
+_ONLY_IF_ENCRYPTED = """
+CREATE INDEX events_of_key ON events (data_key) WHERE data_key IS NOT NULL;
+CREATE INDEX whole_values_of_key ON whole_values (data_key) WHERE data_key IS NOT NULL;
+CREATE INDEX links_of_key ON links (data_key) WHERE data_key IS NOT NULL;
+CREATE INDEX texts_of_key ON texts (data_key) WHERE data_key IS NOT NULL;
+CREATE INDEX labels_of_key ON texts (labels_key) WHERE labels_key IS NOT NULL;
+CREATE INDEX rows_of_key ON rows (data_key) WHERE data_key IS NOT NULL;
+CREATE INDEX letters_of_key ON letters (data_key) WHERE data_key IS NOT NULL;
+CREATE INDEX receipts_of_key ON receipts (data_key) WHERE data_key IS NOT NULL;
+INSERT INTO words (words, rank) VALUES ('secure-delete', 1);
 """
 
 
@@ -129,14 +152,16 @@ def skipping_the_unreadable(what: object) -> Iterator[None]:
 
 
 class Database:
-    """Each thread gets its own connection. Only the feed writes."""
+    """Each thread gets its own connection. Only the feed writes. With a `key`, it is encrypted."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, key: bytes | None = None) -> None:
         self._path = path
+        self._key = key
         self._local = threading.local()
+        driver_error = encrypted_file.driver_error() if key else sqlite3.Error
         try:
             self._prepare()
-        except (sqlite3.Error, OSError) as error:
+        except (driver_error, sqlite3.Error, OSError) as error:
             raise SetupError(
                 f"cannot use the index {path} ({error}): delete it, or name another"
             ) from None
@@ -149,24 +174,44 @@ class Database:
         return connection
 
     def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path, timeout=30)
-        db.row_factory = sqlite3.Row
+        if self._key:
+            db = encrypted_file.connect(self._path, self._key, _BUSY_SECONDS)
+        else:
+            db = sqlite3.connect(self._path, timeout=_BUSY_SECONDS)
+            db.row_factory = sqlite3.Row
         db.execute("PRAGMA synchronous = NORMAL")
         return db
 
     def _prepare(self) -> None:
+        if self._path.exists() and not self._is_usable():
+            file = self._path.resolve()
+            # The file goes last, as only it shows that the other two are ours.
+            for ending in "-wal", "-shm", "":
+                file.with_name(file.name + ending).unlink(missing_ok=True)
         self._path.touch(0o600)  # it holds customers' text
         with closing(self._connect()) as db:
-            tables = [
-                name
-                for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-            ]
-            if tables and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
-                raise SetupError(f"{self._path} is some other database: name another for the index")
-            if db.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
-                # A full-text table takes its own helper tables with it.
-                drops = "".join(f'DROP TABLE IF EXISTS "{name}";' for name in tables)
+            if not _has_this_version(db):
                 marks = f"PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {_VERSION};"
-                db.executescript(
-                    f"PRAGMA journal_mode = WAL; BEGIN; {drops} {_TABLES} {marks} COMMIT;"
-                )
+                tables = _TABLES + (_ONLY_IF_ENCRYPTED if self._key else "")
+                db.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {tables} {marks} COMMIT;")
+
+    def _is_usable(self) -> bool:
+        """False for an index of another version or key. It raises for what is not an index."""
+        with self._path.open("rb") as file:
+            salt = file.read(encrypted_file.SALT_BYTES)
+        if not salt:
+            return True
+        if encrypted_file.is_an_index(salt):
+            if not self._key or salt != encrypted_file.salt_for(self._key):
+                return False
+            with closing(self._connect()) as db:
+                return _has_this_version(db)
+        with closing(sqlite3.connect(self._path, timeout=_BUSY_SECONDS)) as db:
+            has_tables = db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
+            if has_tables and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+                raise SetupError(f"{self._path} is some other database: name another for the index")
+            return not self._key and _has_this_version(db)
+
+
+def _has_this_version(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("PRAGMA user_version").fetchone()[0] == _VERSION)

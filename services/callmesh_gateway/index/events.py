@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
+from callmesh.protocol.erasure import data_key_of
 from callmesh.protocol.events import Event
 from callmesh.protocol.messages import Failure
 from callmesh.protocol.records import Record
@@ -56,7 +57,7 @@ def add_event(db: Connection, event: Event, record: Record) -> Frame:
     """For an event that follows all that are indexed."""
     facts, body = _read(event, record)
     marks = _marks(db, facts)
-    _insert(db, facts, marks, body)
+    _insert(db, facts, marks, body, record)
     _add_edge(db, facts)
     return Frame(*facts[:7], _with_marks(body, marks))
 
@@ -64,7 +65,7 @@ def add_event(db: Connection, event: Event, record: Record) -> Frame:
 def add_older_event(db: Connection, event: Event, record: Record) -> str | None:
     """Returns the root if this event begins a tree, which is then worth marking."""
     facts, body = _read(event, record)
-    _insert(db, facts, "", body)
+    _insert(db, facts, "", body, record)
     db.execute("INSERT OR IGNORE INTO unmarked_trees VALUES (?, ?)", (facts.root, facts.part))
     return facts.root if facts.kind == "called" and facts.parent is None else None
 
@@ -89,6 +90,17 @@ def mark_tree(db: Connection, root: str) -> int:
     return count
 
 
+def erase(db: Connection, data_key: str) -> None:
+    calls = "SELECT root, capability || '/' || call_id FROM events WHERE data_key = ?"
+    db.execute(f"DELETE FROM executions WHERE (root, call_id) IN ({calls})", (data_key,))
+    db.execute("DELETE FROM events WHERE data_key = ?", (data_key,))
+
+
+def has_erasable(db: Connection, root: str) -> bool:
+    query = "SELECT 1 FROM events WHERE root = ? AND data_key IS NOT NULL"
+    return db.execute(query, (root,)).fetchone() is not None
+
+
 def _read(event: Event, record: Record) -> tuple[_Facts, str]:
     shown = event.model_dump(mode="json", exclude_none=True, exclude={"v", "type"})
     facts = _Facts(
@@ -99,10 +111,11 @@ def _read(event: Event, record: Record) -> tuple[_Facts, str]:
     return facts, to_json(shown, inf_nan_mode="null").decode()
 
 
-def _insert(db: Connection, facts: _Facts, marks: str, body: str) -> None:
+def _insert(db: Connection, facts: _Facts, marks: str, body: str, record: Record) -> None:
     db.execute(
-        f"REPLACE INTO events ({_FACTS}, marks, body) VALUES ({'?, ' * len(facts)}?, ?)",
-        (*facts, marks, body),
+        f"REPLACE INTO events ({_FACTS}, marks, body, data_key) "
+        f"VALUES ({'?, ' * len(facts)}?, ?, ?)",
+        (*facts, marks, body, data_key_of(record.value)),
     )
 
 

@@ -18,6 +18,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from callmesh.protocol.erasure import data_key_of, remains_of
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import CallRow, JobRow, QuestionRow, RunRow, decode_row
@@ -29,6 +30,7 @@ _KINDS = (b"run/", b"job/", b"call/", b"question/")
 _FLAGGED, _SEALED = 1, 2  # values of `rows.deleted`, which is 0 for a live copy
 _THE_COPY = "service = ? AND lane = ? AND part = ? AND key = ?"
 _OWNER = "service, key, run_id, capability"
+_ERASED_AT_ONCE = 20  # each can be a megabyte
 
 
 class Changelog(NamedTuple):
@@ -123,6 +125,21 @@ def forget(db: Connection, changelog: Changelog) -> None:
         key = max(owner.key for owner in dropped)
 
 
+def erase(db: Connection, data_key: str) -> None:
+    """A run's copy stays without its text, so that the run shows until its worker has ended it."""
+    query = f"SELECT rowid, body, {_OWNER} FROM rows WHERE data_key = ? LIMIT {_ERASED_AT_ONCE}"
+    touched: set[runs.Owner] = set()
+    while copies := db.execute(query, (data_key,)).fetchall():
+        for rowid, body, *owner in copies:
+            touched.add(runs.Owner._make(owner))
+            if remains := remains_of(body):
+                keep = "UPDATE rows SET body = ?, data_key = NULL WHERE rowid = ?"
+                db.execute(keep, (remains, rowid))
+            else:
+                db.execute("DELETE FROM rows WHERE rowid = ?", (rowid,))
+    runs.summarise(db, list(touched))
+
+
 def _is_wanted(key: bytes) -> bool:
     """Of a journal, only that it has begun."""
     return key.startswith(_KINDS) or (key.startswith(b"entry/") and key.endswith(b"/0"))
@@ -148,7 +165,8 @@ def _store(db: Connection, copy: _CopyId, value: bytes) -> list[runs.Owner]:
         if run := _run_of(copy.key, value):
             body = b"" if copy.key.startswith("entry/") else value
             db.execute(
-                "REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?, 0, ?)", (*copy, run[1], run[0], body)
+                "REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?, 0, ?, ?)",
+                (*copy, run[1], run[0], body, data_key_of(value)),
             )
             return [runs.Owner(copy.service, copy.key, *run)]
     return []

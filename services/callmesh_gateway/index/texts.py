@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator
 from sqlite3 import Connection
 from typing import Any
 
+from callmesh.protocol.blobs import is_reference
+from callmesh.protocol.erasure import data_key_of
 from callmesh.protocol.events import Event
 from callmesh.protocol.records import Record
 from callmesh.views.runs import RunView
@@ -17,6 +19,7 @@ from callmesh_gateway.headlines import Headline, headline_of, value_in
 
 MAX_TERMS = 20
 MAX_CHARACTERS = 100_000  # of one input
+_PRUNED_AT_ONCE = 500
 # The events of an older run may be gone, so its row is used if they have not been read.
 _EVENTS_ARE_SURE_SECONDS = 3600.0
 # These scripts have no spaces, so each character is indexed as a word.
@@ -27,13 +30,14 @@ _WORD = re.compile(r"[^\W_]")
 def add_input(db: Connection, event: Event, record: Record) -> None:
     """For the `called` or `input` event of a tree's first call. The latest counts."""
     value = event.data if event.kind == "input" else value_in(event.input or "")
+    source = record.partition or 0, record.offset, data_key_of(record.value)
     db.execute(
-        "INSERT INTO texts (id, capability, title, customer, input, part, position) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
-        "SET (title, customer, input, part, position) = "
-        "(excluded.title, excluded.customer, excluded.input, excluded.part, excluded.position) "
+        "INSERT INTO texts (id, capability, title, customer, input, part, position, data_key) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
+        "SET (title, customer, input, part, position, data_key) = (excluded.title, "
+        "excluded.customer, excluded.input, excluded.part, excluded.position, excluded.data_key) "
         "WHERE part IS NULL OR position < excluded.position",
-        (event.call_id, event.capability, *_columns(value), record.partition or 0, record.offset),
+        (event.call_id, event.capability, *_columns(value), *source),
     )
 
 
@@ -43,16 +47,16 @@ def add_run(db: Connection, view: RunView, labels: Collection[str]) -> None:
         return
     if request.input is not None and time.time() - view.row.accepted_at > _EVENTS_ARE_SURE_SECONDS:
         db.execute(
-            "INSERT INTO texts (id, capability, title, customer, input) VALUES (?, ?, ?, ?, ?) "
-            "ON CONFLICT DO NOTHING",
-            (view.id, view.capability, *_columns(request.shown_input)),
+            "INSERT INTO texts (id, capability, title, customer, input, data_key) "
+            "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            (view.id, view.capability, *_columns(request.shown_input), request.data_key),
         )
     if labels:
         db.execute(
-            "INSERT INTO texts (id, capability, labels) VALUES (?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET labels = excluded.labels "
-            "WHERE labels IS NOT excluded.labels",
-            (view.id, view.capability, _spaced(" ".join(labels))),
+            "INSERT INTO texts (id, capability, labels, labels_key) VALUES (?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET labels = excluded.labels, labels_key = excluded.labels_key "
+            "WHERE (labels, labels_key) IS NOT (excluded.labels, excluded.labels_key)",
+            (view.id, view.capability, _spaced(" ".join(labels)), request.data_key),
         )
 
 
@@ -67,10 +71,21 @@ def forget_run(db: Connection, run: tuple[str, str]) -> None:
 
 def prune(db: Connection, part: int, first: int) -> None:
     """Of the events that Kafka has dropped."""
-    dropped = "part = ? AND position < ?"
+    # A few at a time, as an encrypted index keeps each statement's journal in memory.
+    some = f"SELECT number FROM texts WHERE part = ? AND position < ? LIMIT {_PRUNED_AT_ONCE}"
     has_run = "EXISTS (SELECT 1 FROM runs WHERE (id, capability) = (texts.id, texts.capability))"
-    db.execute(f"UPDATE texts SET part = NULL WHERE {dropped} AND {has_run}", (part, first))
-    db.execute(f"DELETE FROM texts WHERE {dropped}", (part, first))
+    keep = f"UPDATE texts SET part = NULL WHERE number IN ({some}) AND {has_run}"
+    drop = f"DELETE FROM texts WHERE number IN ({some}) AND NOT {has_run}"
+    while sum(db.execute(query, (part, first)).rowcount for query in (keep, drop)):
+        pass
+
+
+def erase(db: Connection, data_key: str) -> None:
+    """The labels can be under another key than the input, if the run's id was used before."""
+    db.execute("DELETE FROM texts WHERE data_key = ?", (data_key,))
+    db.execute(
+        "UPDATE texts SET labels = NULL, labels_key = NULL WHERE labels_key = ?", (data_key,)
+    )
 
 
 def query_for(words: str) -> str | None:
@@ -86,6 +101,8 @@ def _phrase(term: str) -> str:
 
 
 def _columns(value: Any) -> tuple[str | None, str | None, str]:
+    if is_reference(value):  # its words are in the blob store
+        return None, None, ""
     return *headline_of(value), _spaced("\n".join(_texts_in(value))[:MAX_CHARACTERS])
 
 

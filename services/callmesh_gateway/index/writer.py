@@ -6,12 +6,15 @@ from sqlite3 import Connection
 from pydantic_core import to_json
 
 from callmesh.kafka.cluster import TopicInfo
+from callmesh.protocol.audit import ERASE, Audit
+from callmesh.protocol.erasure import data_key_of
 from callmesh.protocol.events import Event
 from callmesh.protocol.letters import Handled
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import Place, Record
+from callmesh.storage.data_keys import DataKeys
 from callmesh.views.letters import open_letters
-from callmesh_gateway.index import actions, events, gaps, rows, side_events, texts
+from callmesh_gateway.index import actions, erasures, events, gaps, rows, side_events, texts
 from callmesh_gateway.index.database import skipping_the_unreadable
 from callmesh_gateway.index.events import Frame
 
@@ -27,9 +30,10 @@ GapChooser = Callable[[list[Place]], Mapping[Place, range]]
 class Writer:
     """Each method is one transaction, which includes the positions that it moves."""
 
-    def __init__(self, db: Connection, topics: Topics) -> None:
+    def __init__(self, db: Connection, topics: Topics, data_keys: DataKeys | None = None) -> None:
         self.db = db
         self.topics = topics
+        self._data_keys = data_keys
         self._logs = {
             topics.dlq: ["letters"],
             topics.handled: ["handled"],
@@ -69,6 +73,8 @@ class Writer:
         frames: list[Frame] = []
         changes = rows.Changes(self.topics)
         reached: dict[Place, int] = {}
+        if self._data_keys:  # an erasure must come before the rows and frames that it covers
+            records = sorted(records, key=lambda record: record.topic != self.topics.audit)
         with self.db as db:
             for record in records:
                 reached[record.place] = record.offset + 1
@@ -79,7 +85,7 @@ class Writer:
                     elif record.topic in self._logs:
                         self._add_to_log(record)
                     else:
-                        changes.add(record)
+                        changes.add(erasures.as_it_remains(db, record))
             if changes.values or changes.deleted:
                 rows.apply_newer(db, changes, {gap.place for gap in gaps.every(db)})
             db.executemany(
@@ -101,7 +107,7 @@ class Writer:
                     elif place.topic in self._logs:
                         self._add_to_log(record)
                     else:
-                        changes.add(record)
+                        changes.add(erasures.as_it_remains(db, record))
             rows.apply_older(db, changes)
             for root in filter(None, roots):
                 events.mark_tree(db, root)
@@ -139,11 +145,16 @@ class Writer:
                         )
                 for table in self._logs.get(topic, ()):
                     db.execute(f"DELETE FROM {table} WHERE position < ?", (first,))
+                if topic == self.topics.audit:
+                    db.execute("DELETE FROM erased WHERE position < ? AND is_scrubbed", (first,))
             db.execute("DELETE FROM edges WHERE seen_at < ?", (now - EDGE_SECONDS,))
             db.execute("UPDATE positions SET synced_at = ?", (now,))
 
     def forget(self, topics: Collection[str]) -> None:
         """Drops what came from the topics, so that they are read afresh."""
+        if self.topics.audit in topics and self._data_keys and erasures.holds_erasable(self.db):
+            # An erasure may be among the audit records that are now read late, or never.
+            topics = {place.topic for place in self.positions()}
         with self.db as db:
             db.executemany("DELETE FROM positions WHERE topic = ?", [(name,) for name in topics])
             tables = [table for topic in topics for table in self._logs.get(topic, ())]
@@ -162,24 +173,34 @@ class Writer:
                 db.execute(f"DELETE FROM {table}")
 
     def _for_viewers(self, record: Record) -> Event | None:
+        if erasures.is_erased(self.db, data_key_of(record.value)):
+            return None
         event = Event.model_validate_json(record.value or b"")
         return None if side_events.add(self.db, event, record) else event
 
     def _add_to_log(self, record: Record) -> None:
         db = self.db
         if record.topic == self.topics.audit:
-            actions.add_audit(db, record)
+            self._add_audit(record)
         elif record.topic == self.topics.handled:
             note = Handled.model_validate_json(record.value or b"")
             handled = note.letter_id, record.offset, note.action, note.at, note.reason
             db.execute("INSERT OR IGNORE INTO handled VALUES (?, ?, ?, ?, ?)", handled)
-        else:
+        elif not erasures.is_erased(db, data_key := erasures.data_key_of_letter(record)):
             (letter,) = open_letters(self.topics, [record])
             db.execute(
-                "INSERT OR IGNORE INTO letters VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT OR IGNORE INTO letters VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (
                     *(letter.about.id, record.offset, letter.about.at, letter.about.capability),
                     *(letter.state, letter.cause, letter.about.failure.message),
-                    to_json(letter.as_json()).decode(),
+                    *(to_json(letter.as_json()).decode(), data_key),
                 ),
             )
+
+    def _add_audit(self, record: Record) -> None:
+        audit = Audit.model_validate_json(record.value or b"")
+        actions.add_audit(self.db, audit, record.offset)
+        if audit.action == ERASE and audit.data_keys and self._data_keys:
+            for data_key in audit.data_keys:
+                self._data_keys.note_erased(data_key)
+            erasures.erase(self.db, audit.data_keys, record.offset)
