@@ -50,7 +50,8 @@ class Steerer:
         self._carry_out(message, row)
         if tag and isinstance(message, RetryRun):
             refusal = refusal or _if_failed_again(self._runs.find(message))
-        self._world.acknowledge(tag, refusal)
+        # A retry's refusal quotes the run's error.
+        self._world.acknowledge(tag, refusal, data_key=refusal and message.data_key)
 
     def _carry_out(self, message: AnySteering, row: RunRow | JobRow | None) -> None:
         match message:
