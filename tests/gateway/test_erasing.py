@@ -162,7 +162,7 @@ def test_a_rewrite_takes_the_copies_that_secure_deletion_leaves(index, monkeypat
 
     index.apply(erasure(*range(0, count, 3)))
     index.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    assert b"of0end" in index.recoverable()
+    assert b"of0end z" in index.recoverable()  # whole rows, and not only words
     scrubbing.scrub(index.db)
     assert set(re.findall(rb"of(\d)end", index.recoverable())) == {b"1", b"2"}
     assert index.found("mark1of1end") == ["r1"]

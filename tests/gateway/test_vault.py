@@ -157,6 +157,7 @@ def test_nothing_of_a_subjects_is_in_clear_or_outlasts_its_erasure(vault):
     assert b"zebra" in decrypted(vault.index, vault.key)
     assert b"zebra" not in b"".join(files_of(vault.index))
 
+    letters = api.get("/dead-letters", capability="speak")
     vault.erase("zebra's owner", runs["say"])
     until(lambda: b"zebra" not in decrypted(vault.index, vault.key), "the file to be rewritten")
 
@@ -167,6 +168,7 @@ def test_nothing_of_a_subjects_is_in_clear_or_outlasts_its_erasure(vault):
         assert "erased" in api.post(f"/runs/{run_id}/retry", status=409)["detail"]
     assert b"zebra" not in vault.readable("audit", "events", "dlq", "vault.control")
     assert b"zebra" not in decrypted(vault.index, vault.key)
+    assert api.get("/dead-letters", capability="speak") == letters[1:]
     assert "not kept" in retry()["reason"]
     assert [run["run_id"] for run in api.get("/runs", words="otter")["runs"]] == [other]
     erasure = api.get("/audit", action="erase")[0]

@@ -128,7 +128,7 @@ CREATE INDEX erased_by_age ON erased (position);
 CREATE INDEX erased_lately ON erased (is_scrubbed) WHERE NOT is_scrubbed;
 """
 
-# Only an encrypted mesh has data keys, so no other pays for finding and deleting by them.
+# Only an encrypted mesh has data keys, so no other pays for these.
 _ONLY_IF_ENCRYPTED = """
 CREATE INDEX events_of_key ON events (data_key) WHERE data_key IS NOT NULL;
 CREATE INDEX whole_values_of_key ON whole_values (data_key) WHERE data_key IS NOT NULL;
@@ -138,7 +138,6 @@ CREATE INDEX labels_of_key ON texts (labels_key) WHERE labels_key IS NOT NULL;
 CREATE INDEX rows_of_key ON rows (data_key) WHERE data_key IS NOT NULL;
 CREATE INDEX letters_of_key ON letters (data_key) WHERE data_key IS NOT NULL;
 CREATE INDEX receipts_of_key ON receipts (data_key) WHERE data_key IS NOT NULL;
-INSERT INTO words (words, rank) VALUES ('secure-delete', 1);
 """
 
 

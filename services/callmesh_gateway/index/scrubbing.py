@@ -1,7 +1,8 @@
 """Rewrites the index's file after an erasure, so that not even its key gives anything back.
 
 Secure deletion is not enough for that. When SQLite moves rows between pages it leaves stale copies
-in their unused space, and FTS5 keeps the starts of deleted words in its own b-tree.
+in their unused space. FTS5's `secure-delete` leaves the starts of words in its b-tree, and makes
+indexing several times slower, so the full-text index is rebuilt instead.
 
 The feed indexes nothing during a rewrite. So a rewrite waits for a random time that grows with the
 file. One then serves many erasures, and a namespace's gateways seldom fall behind together.
@@ -31,7 +32,7 @@ class Scrubber:
             if self._due_at is None and is_needed(db):
                 wait = random.uniform(0, _MAX_WAIT_SECONDS_PER_MB * _megabytes(db))
                 self._due_at = time.monotonic() + wait
-                _empty_the_wal(db)  # most of it goes at once
+                _empty_the_wal(db)  # the deleted rows, at least, go at once
             if self._due_at is not None and time.monotonic() >= self._due_at:
                 scrub(db)
                 self._due_at = None
