@@ -1,5 +1,6 @@
 """A gateway with a key ring and a blob store, against a real broker."""
 
+import asyncio
 import json
 import logging
 import os
@@ -13,7 +14,7 @@ from a2a import helpers, types
 from a2a.client import ClientConfig, create_client
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
-from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.cluster import Cluster
@@ -23,8 +24,8 @@ from callmesh.local.processes import free_port
 from callmesh.protocol.blobs import REFERENCE, blobs_named_in
 from callmesh.settings import Settings
 from callmesh.storage.ring import Ring
-from callmesh_gateway import sweeper
-from callmesh_gateway.allowance import Allowance
+from callmesh_gateway import guard, sweeper
+from callmesh_gateway.access import Access
 from callmesh_gateway.gateway import INDEX_KEY_PURPOSE
 from callmesh_gateway.outcomes import REASON_NOT_KEPT
 from gateway.rig import AS_OPERATOR, READER, Gateway
@@ -158,8 +159,9 @@ def test_nothing_of_a_subjects_is_in_clear_or_outlasts_its_erasure(vault):
     assert b"zebra" not in b"".join(files_of(vault.index))
 
     letters = api.get("/dead-letters", capability="speak")
+    rewrites = api.process.log_tail(1000).count("rewrote the index")
     vault.erase("zebra's owner", runs["say"])
-    until(lambda: b"zebra" not in decrypted(vault.index, vault.key), "the file to be rewritten")
+    vault.rig.wait_for_log(api.process, "rewrote the index", rewrites + 1)
 
     until(lambda: api.get(f"/runs/{runs['ask']}")["status"] == "cancelled")
     for run_id in runs.values():
@@ -326,11 +328,27 @@ def test_a_store_that_is_down_gives_503_and_a_lost_blob_410(vault):
     assert (lost.status_code, "is missing" in lost.text) == (410, True)
 
 
-def test_an_allowance_refuses_more_until_some_is_given_back():
-    allowance = Allowance(10)
-    with allowance.taken(6), pytest.raises(HTTPException, match="429"), allowance.taken(5):
-        pass
-    assert allowance.has(10)
+async def test_big_bodies_are_refused_while_others_fill_the_allowance(monkeypatch):
+    monkeypatch.setattr(guard, "_MAX_BIG_BODY_BYTES_AT_ONCE", guard.MAX_BODY_BYTES)
+    has_begun, may_end = asyncio.Event(), asyncio.Event()
+
+    async def app(scope, receive, send):
+        has_begun.set()
+        if scope["json"] == BIG:
+            await may_end.wait()
+        await Response()(scope, receive, send)
+
+    guarded = guard.Guard(app, Access.load("127.0.0.1", None, (), ()), has_store=True)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(guarded)) as http:
+
+        async def status_of(body):
+            return (await http.post("http://localhost/mcp", json=body)).status_code
+
+        first = asyncio.create_task(status_of(BIG))
+        await has_begun.wait()
+        assert (await status_of(BIG), await status_of("small")) == (429, 200)
+        may_end.set()
+        assert (await first, await status_of(BIG)) == (200, 200)
 
 
 def test_the_sweeper_warns_of_a_failure_and_deletes_at_its_next_turn(vault, monkeypatch, caplog):
