@@ -76,7 +76,7 @@ FIRST ?= 0
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 simulate: setup
-	$(BIN)/python -m simulation --seeds $(SEEDS) --first $(FIRST) --jobs $(JOBS)
+	$(BIN)/python -m simulation --seeds $(SEEDS) --first $(FIRST) --jobs $(JOBS) $(if $(BLOBS),--blobs)
 
 chaos: setup
 	$(BIN)/python -m chaos.soak --plan timed $(if $(RATE),--rate $(RATE))

@@ -1,9 +1,11 @@
 """Values over 900 kB, with a blob store: handlers see no difference, through any crash."""
 
 import asyncio
+import json
 from typing import Any
 
 import pytest
+from pydantic import BaseModel, SecretStr
 
 from callmesh import CallFailed, Capability, Retry, Service, TerminalError, Topic
 from callmesh.core.outside import request_record
@@ -11,6 +13,7 @@ from callmesh.core.state import transfers
 from callmesh.core.workflow.replay import check_open_runs
 from callmesh.errors import StoreDown
 from callmesh.protocol.big import Big
+from callmesh.protocol.blobs import reference_in
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.messages import Request, RetryRun
 from callmesh.testing import Mesh
@@ -341,3 +344,21 @@ def test_only_so_many_bytes_are_loaded_at_once(monkeypatch):
     assert len(desk.asked) == 2
     desk.move_blobs()
     assert desk.replies() == list("012345")
+
+
+class Filed(BaseModel):
+    text: str
+    digest: SecretStr
+
+
+async def test_a_secret_in_a_big_value_is_hidden_in_errors_and_its_reference_stays_whole():
+    async def leak(ctx, filed):
+        raise TerminalError(f"not with {filed.digest.get_secret_value()}")
+
+    file, service = Capability("file", Filed, str), Service("filing")
+    service.agent(file)(leak)
+    async with Mesh(service) as mesh:
+        with pytest.raises(CallFailed, match=r"not with \[secret\]"):
+            await mesh.call(file, Filed(text=BIG, digest="hunter22"))
+        (called,) = (event for event in mesh.events if event.kind == "called")
+        assert mesh._log.blobs.read(reference_in(json.loads(called.input))).size > len(BIG)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing import Pool
 
 from simulation.simulator import SeedFailed, Simulation
@@ -13,10 +14,10 @@ from simulation.simulator import SeedFailed, Simulation
 _SEEDS_PER_REPORT = 1000
 
 
-def run_seed(seed):
+def run_seed(has_blobs, seed):
     """What the seed went through, or the report of its failure."""
     try:
-        return Simulation(seed).run().seen
+        return Simulation(seed, has_blobs=has_blobs).run().seen
     except SeedFailed as failure:
         return str(failure)
 
@@ -26,6 +27,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--blobs", action="store_true", help="put values in a blob store")
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be 1 or more")
@@ -33,9 +35,10 @@ def main():
     gc.set_threshold(100_000)  # a seed's objects all die together, so earlier passes find little
     seen, began = Counter(), time.monotonic()
     with ExitStack() as stack:
-        results = map(run_seed, seeds)
+        run = partial(run_seed, options.blobs)
+        results = map(run, seeds)
         if options.jobs > 1:
-            results = stack.enter_context(Pool(options.jobs)).imap(run_seed, seeds, chunksize=20)
+            results = stack.enter_context(Pool(options.jobs)).imap(run, seeds, chunksize=20)
         for count, result in enumerate(results, 1):
             if isinstance(result, str):
                 print(result)

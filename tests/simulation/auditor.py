@@ -17,6 +17,7 @@ from simulation.violation import require
 class Auditor:
     def __init__(self, simulation):
         self._simulation, self._roots = simulation, simulation.people.roots
+        self._opened = simulation.blobs.opened
         topics = simulation.log.topics
         self._readers = {
             topics.events: self._on_event,
@@ -70,7 +71,7 @@ class Auditor:
     # Calls.
 
     def _on_request(self, request, record):
-        call_id, value = request["call_id"], request["input"]
+        call_id, value = request["call_id"], self._opened(request["input"])
         if request["capability"] == "keyed":
             self._key_of[call_id] = value["key"]
         if "parent" not in request or "key" in request:  # from outside, or only passed on
@@ -153,6 +154,7 @@ class Auditor:
 
     def _on_result(self, record):
         result = from_json(record.value)
+        result["output"] = self._opened(result["output"])
         run_id, revision = result["run_id"], result["revision"]
         key, error = self._key_of.get(run_id), result["error"]
         while run_id in self._just_started[key] and (not error or error["may_have_happened"]):
@@ -188,6 +190,7 @@ class Auditor:
 
     def _on_client_reply(self, record):
         reply = from_json(record.value)
+        reply["output"] = self._opened(reply.get("output"))
         self._answered.add(reply["call_id"])
         if reply["capability"] in WORKFLOWS:
             self._commitment.on_reply_of_run(reply["call_id"], reply.get("output"))

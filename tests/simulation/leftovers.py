@@ -16,6 +16,8 @@ def check_idle(worker):
         "calls": sum(len(partition.runs.calls.open._sizes) for partition in partitions),
         "waiters on keys": sum(len(p.runs._residency.waiting._awaited) for p in partitions),
         "instances": len(core._shared.instances._live) + core._shared.instances._bytes,
+        "runs' big values": len(core._shared.instances._with_big),
+        "transfers": len(core._world.transfers._let_in) + len(core._world.transfers._waiting),
         "jobs": sum(abs(agent.open_jobs) + abs(agent.open_bytes) for agent in agents),
         "errands": len(core._away._errands),
         "steps": len(core._keeping._uncommitted),

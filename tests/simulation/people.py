@@ -41,6 +41,7 @@ class People:
         self.invalid_tickets = []
         self._simulation, self._clock, self._rng = simulation, simulation.clock, simulation.rng
         self._log, self._directory = simulation.log, simulation.directory
+        self._blobs = simulation.blobs
         self._redrives = Counter()
 
     def schedule(self, seconds):
@@ -70,7 +71,7 @@ class People:
         return self._call(WORKFLOWS["flow"], name, {"name": name, "plan": plan}, plan, None)
 
     def _ask(self, name, ask=None):
-        rng, planner = self._rng, Planner(self._rng, name)
+        rng, planner = self._rng, Planner(self._rng, name, self._blobs.mark_for)
         if ask:
             root = ask(name, planner)
         elif rng.random() < 0.15:
@@ -92,7 +93,7 @@ class People:
         plan = self._simulation.plan_of(name) if self._simulation.plan_of else plan
         if wants_signal := rng.random() < 0.15:
             plan = ["in_turn", ["receive"], plan]
-        order = {"name": name, "key": rng.choice("ab"), "plan": plan}
+        order = {"name": name, "key": rng.choice("ab"), "plan": plan} | self._blobs.mark_for(name)
         key = order["key"] if workflow == "keyed" else None
         if rng.random() < 0.5:
             root = self._call(WORKFLOWS[workflow], name, order, plan, key)
@@ -106,7 +107,10 @@ class People:
     def _call(self, capability, name, value, plan, key):
         log, timeout = self._log, self._rng.choice([None, None, None, None, 1, 10])
         server = self._directory.find(capability.name)
-        request = outside.new_request(capability, value, name, timeout, None, log.now)
+        request = outside.new_request(
+            capability, value, name, timeout, None, log.now, has_store=self._blobs.is_on
+        )
+        request.input = self._blobs.saved(request.input)
         address = ReplyAddress(topic=log.topics.client_replies, partition=0)
         log.append([outside.request_record(log.topics, server, request, address)])
         partition = server.partition_for(name)
@@ -120,7 +124,7 @@ class People:
             self._simulation.seen["duplicate tickets"] += 1
             self._clock.after(self._rng.choice([0, 1, 30]), self._log.append, [ticket])
         service = self._simulation.group_of(workflow).service
-        run_id = run_id_of(service._newest(workflow), value)
+        run_id = run_id_of(service._newest(workflow), value, has_store=self._blobs.is_on)
         partition = partition_of(key or run_id, self._log.partitions_of(service.name))
         return Root(workflow, run_id, order["plan"], partition, key, False)
 
@@ -178,7 +182,11 @@ class People:
 
     def _signal(self, root):
         self._simulation.seen["signal"] += 1
-        self._steer(root, outside.new_signal(root.capability, root.id, "go", SIGNAL_VALUE))
+        mark = self._blobs.mark_for(f"signal {root.id}")
+        value = mark | {"text": SIGNAL_VALUE} if mark else SIGNAL_VALUE
+        signal = outside.new_signal(root.capability, root.id, "go", value, has_store=bool(mark))
+        signal.value = self._blobs.saved(signal.value)
+        self._steer(root, signal)
 
     def _pause_run(self, root, paused):
         self._simulation.seen["paused runs"] += paused

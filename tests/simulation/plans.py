@@ -25,8 +25,8 @@ def pick(rng, weights):
 
 
 class Planner:
-    def __init__(self, rng, name):
-        self._rng = rng
+    def __init__(self, rng, name, mark_for):
+        self._rng, self._mark_for = rng, mark_for
         self._names = (f"{name}.{number}" for number in itertools.count(1))
 
     def plan(self, depth, *, under_key):
@@ -76,6 +76,7 @@ class Planner:
             "key": self._rng.choice("ab"),
             "plan": self.plan(depth, under_key=under_key or keyed),
         }
+        order |= self._mark_for(order["name"])
         return ["call", "keyed" if keyed else "child", order, self._options()]
 
     def _options(self):

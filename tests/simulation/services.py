@@ -8,13 +8,13 @@ from pydantic import BaseModel
 from callmesh import CallFailed, Capability, Reserve, Retry, Service, Topic
 
 
-class Order(BaseModel):
+class Order(BaseModel, extra="allow"):  # see blobs.py
     name: str
     key: str = ""
     plan: list
 
 
-class Report(BaseModel):
+class Report(BaseModel, extra="allow"):
     text: str
     remembered: list[str] = []
 
@@ -68,13 +68,13 @@ def services(max_active_runs):
 
 
 async def _unkeyed(ctx, order):
-    return Report(text=await follow(ctx, order.plan))
+    return Report(text=await follow(ctx, order.plan), **order.model_extra)
 
 
 async def _keyed(ctx, order):
     remembered = sorted(ctx.memory)
     ctx.memory[ctx.run_id] = True
-    return Report(text=await follow(ctx, order.plan), remembered=remembered)
+    return Report(text=await follow(ctx, order.plan), remembered=remembered, **order.model_extra)
 
 
 async def follow(ctx, plan):
@@ -152,7 +152,8 @@ async def _finally(ctx, plan, clean_up):
 
 
 async def _receive(ctx):
-    return await ctx.receive("go", str)
+    value = await ctx.receive("go", str | dict)
+    return value if isinstance(value, str) else value["text"]
 
 
 async def _ask(ctx, name, seconds):

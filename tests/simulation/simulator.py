@@ -14,6 +14,7 @@ from callmesh.protocol.rows import decode_row
 from callmesh.testing.log import MemoryLog
 from simulation.agents import Agents
 from simulation.auditor import Auditor
+from simulation.blobs import Blobs
 from simulation.clock import COPY_HEADER, Clock
 from simulation.commitment import Commitment
 from simulation.faults import Faults
@@ -38,17 +39,20 @@ class SeedFailed(AssertionError):
         super().__init__(
             f"{simulation.clock.transcript()}\n\nSeed {simulation.seed} failed: {why}\n"
             f"To run it again: make simulate FIRST={simulation.seed} SEEDS=1"
+            + " BLOBS=1"
+            * simulation.blobs.is_on
         )
 
 
 class Simulation:
     """With `plan_of`, every run follows the plan that it gives for the run's name."""
 
-    def __init__(self, seed, plan_of=None):
+    def __init__(self, seed, plan_of=None, *, has_blobs=False):
         self.seed, self.plan_of = seed, plan_of
         self.rng = rng = random.Random(seed)
         self.log = MemoryLog(_NAMESPACE, rng.randint(1, 3))
         self.clock = Clock(self.log)
+        self.blobs = Blobs(self, is_on=has_blobs)
         self.seen = Counter()
         self.latency = rng.choice([0.01, 0.05, 0.3])
         self.skew = rng.choice([0, 0, 0.5, 5])

@@ -100,6 +100,11 @@ def test_every_promise_holds_and_every_fault_is_met():
     assert all(seen[what] >= 10 for what in (*faults, *others)), seen
 
 
+def test_every_promise_holds_with_values_in_a_blob_store():
+    seen = sum((Simulation(seed, has_blobs=True).run().seen for seed in SEEDS[:100]), Counter())
+    assert seen["blobs saved or loaded"] > 500
+
+
 @pytest.mark.parametrize("plan_of", RARE_CASES)
 def test_a_rare_case_is_handled(plan_of, monkeypatch):
     undo, words = RARE_CASES[plan_of]

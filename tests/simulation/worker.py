@@ -32,6 +32,9 @@ class SlowHost(MemoryHost):
         self.outbox += effects.eager + effects.announcements
         self._announced |= set(map(id, effects.announcements))
 
+    def transfer(self, transfers):
+        """Its worker carries those out."""
+
     def lose_announcements(self):
         """Nothing else can be lost, because a commit waits for its delivery."""
         self.outbox = [record for record in self.outbox if id(record) not in self._announced]
@@ -328,6 +331,8 @@ class Worker:
         self._simulation.seen["local calls"] += sum(type(o) is Stayed for o in effects.observations)
         for begin in effects.begin:
             self._begin(begin)
+        for transfer in effects.transfers:
+            self._simulation.blobs.carry_out(self, transfer)
         for kept in effects.kept:
             self._simulation.steps.on_kept(*kept)
         for execution in effects.stop:

@@ -21,6 +21,7 @@ from callmesh.protocol.base import (
     Usage,
     Word,
 )
+from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.budget import Budget
 from callmesh.protocol.limits import (
     MAX_CALLS_PER_LEASE,
@@ -246,10 +247,10 @@ class Request(Attempted):
 
     @property
     def shown_input(self) -> Any:
-        return masked(self.input, self.secrets.input) if self.secrets else self.input
+        return _shown(self.input, self.secrets.input) if self.secrets else self.input
 
     def input_for_events(self, redact: Callable[[str], str] | None = None) -> Json:
-        if redact:
+        if redact and not is_reference(self.input):
             return Json.of(redacted(self.shown_input, redact))
         return Json.of(self.shown_input) if self.secrets else self.input_json
 
@@ -257,10 +258,15 @@ class Request(Attempted):
         return Json.of(self.shown_output(output.data)) if self.secrets else output
 
     def shown_output(self, output: Any) -> Any:
-        return masked(output, self.secrets.output) if self.secrets else output
+        return _shown(output, self.secrets.output) if self.secrets else output
 
     def carried_secrets(self) -> set[str]:
         return secrets_in(self.input, self.secrets.input) if self.secrets else set()
+
+
+def _shown(data: Any, secret_fields: list[str]) -> Any:
+    """A reference holds no secret, even if one of its fields has a secret's name."""
+    return data if is_reference(data) else masked(data, secret_fields)
 
 
 @slotted

@@ -1,7 +1,6 @@
 """One namespace's objects in the blob store, through obstore. Every call blocks."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -20,7 +19,7 @@ _RETRIES = {"max_retries": 1, "retry_timeout": timedelta(seconds=5)}
 # obstore's own limit is 30 s for a whole request, which a big value on a slow link would pass.
 _TIMEOUTS = {"timeout": "15min", "read_timeout": "30s"}
 _CLIENT_OPTIONS = (*_TIMEOUTS, "connect_timeout", "allow_http", "proxy_url", "proxy_excludes")
-_NO_SUCH_PLACE = re.compile("NoSuchBucket|ContainerNotFound")
+_PROBE = "probe"
 _UNFINISHED = "*#[0-9]*"  # as obstore names a file while it writes it
 
 
@@ -59,19 +58,28 @@ class Bucket:
         return b"".join(self.stream(path))
 
     def stream(self, path: str) -> Iterator[bytes]:
+        for _ in range(2):  # the store may have come up between its answer and the check
+            if (found := self._find(path)) is not None:
+                break
+            self._check_that_it_keeps()
+        else:
+            raise Missing
         with self._asking():
-            for chunk in self._store.get(self._prefix + path).stream(_CHUNK_BYTES):
+            for chunk in found.stream(_CHUNK_BYTES):
                 yield bytes(chunk)
 
     def list(self, folder: str) -> Iterator[Listed]:
+        found = None
         with self._asking():
             for page in self._store.list(self._prefix + folder, chunk_size=1000):
                 for found in page:
                     path = found["path"].removeprefix(self._prefix)
                     yield Listed(path, found["size"], found["last_modified"].timestamp())
+        if found is None:
+            self._check_that_it_keeps()
 
     def delete(self, path: str) -> None:
-        with suppress(Missing), self._asking():
+        with self._asking(), suppress(FileNotFoundError):
             self._store.delete(self._prefix + path)
 
     def delete_unfinished(self, before: float) -> None:
@@ -80,6 +88,18 @@ class Bucket:
             with suppress(FileNotFoundError):
                 if file.stat().st_mtime < before:
                     file.unlink()
+
+    def _find(self, path: str) -> Any:
+        with self._asking(), suppress(FileNotFoundError):
+            return self._store.get(self._prefix + path)
+        return None
+
+    def _check_that_it_keeps(self) -> None:
+        """A server that is stopping or starting can say of every object that it is not there."""
+        if not self._folder and self._find(_PROBE) is None:
+            self.put(_PROBE, b"")
+            if self._find(_PROBE) is None:
+                raise StoreDown(f"the blob store {self.url} is down: it loses what it is given")
 
     @property
     def _store(self) -> Any:
@@ -103,8 +123,6 @@ class Bucket:
             yield
         except (BaseError, OSError) as error:
             why = str(error).partition("\n\nDebug source")[0]
-            if isinstance(error, FileNotFoundError) and not _NO_SUCH_PLACE.search(why):
-                raise Missing from None
             why = clip(" ".join(why.split()), 400)
             raise StoreDown(f"the blob store {self.url} is down, or refuses us: {why}") from None
 
