@@ -110,7 +110,21 @@ async def test_a_key_that_is_lost_is_not_taken_for_erased(storage, settings):
     request = Request(capability="a", call_id="1", data_key=await storage.new_data_key())
     sealed = storage.cipher.seal(Record(REQUESTS, 0, b"1", request.encode()))
     storage.bucket.delete(f"keys/{request.data_key}")
-    assert Storage(settings).cipher.open_all([sealed]) == [sealed]
+    cipher = Storage(settings).cipher
+    assert cipher.open_all([sealed]) == [sealed]
+    with pytest.raises(SetupError, match="is missing from"):
+        cipher.open(sealed, strict=True)
+    with pytest.raises(SetupError, match="is missing from"):
+        cipher.seal(Record(REQUESTS, 0, b"1", request.encode()))
+
+
+async def test_a_blob_that_cannot_be_decrypted_says_why(storage, settings):
+    ref = storage.blobs.write(Big.of("text"), data_key := await storage.new_data_key(), {})
+    with pytest.raises(BlobLost, match="set CALLMESH_KEYS"):
+        Storage(Settings(blobs=settings.blobs)).blobs.read(ref)
+    storage.data_keys.erase([data_key])
+    with pytest.raises(BlobLost, match="has been erased"):
+        storage.blobs.read(ref)
 
 
 @pytest.mark.parametrize("encrypted", [False, True])

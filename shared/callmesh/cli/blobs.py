@@ -9,7 +9,7 @@ import click
 
 from callmesh.cli import options
 from callmesh.cli.output import EXIT_FAILED, counted, fail, print_json, say
-from callmesh.errors import SetupError
+from callmesh.errors import BrokerUnreachable, SetupError, StoreDown
 
 if TYPE_CHECKING:
     from callmesh.kafka.inspector import Inspector
@@ -66,7 +66,7 @@ def sweep(
     """Delete the blobs and data keys that nothing names. A gateway does this by itself."""
     from callmesh.kafka import sweeping
 
-    while True:
+    def sweep_once() -> None:
         swept = sweeping.sweep(mesh, older_than, dry_run=dry_run)
         if output == "text":
             say(
@@ -76,6 +76,11 @@ def sweep(
             )
         else:
             print_json(asdict(swept), output)
-        if every is None:
-            return
+
+    while every is not None:
+        try:
+            sweep_once()
+        except (StoreDown, BrokerUnreachable) as error:
+            say(f"Not swept this time: {error}")
         time.sleep(every)
+    sweep_once()

@@ -133,7 +133,9 @@ def show(mesh: "Inspector", run_id: str, capability: str | None, follow: bool, o
             "took": row.ended_at and duration(row.ended_at - row.accepted_at),
         }
     )
-    if tree is None:
+    if row.request.erased:
+        say("Its events have been erased, so there is no tree to draw.")
+    elif tree is None:
         say("Its events have passed their retention, so there is no tree to draw.")
     else:
         click.echo()

@@ -58,11 +58,13 @@ class Reader:
         *,
         lasting: bool = True,
         sealed: bool = False,
+        strict: bool = False,
         wanted: Callable[[Record], bool] | None = None,
     ):
         self.wanted = wanted
         self.written_at = 0.0  # of the oldest record in the last poll that had any, wanted or not
         self._cipher = None if sealed else cluster.clients.storage.cipher
+        self._strict = strict
         self._unopened: list[Message] = []
         self._brokers, self._group = cluster.settings.brokers, cluster.clients.prefix
         # Left to librdkafka, finding a beginning takes half a second.
@@ -131,7 +133,7 @@ class Reader:
             return records
         return [
             record
-            for record in self._cipher.open_all(records)
+            for record in self._cipher.open_all(records, strict=self._strict)
             if not leaves_nothing(record) or record.topic.endswith((".state", ".history"))
         ]
 

@@ -45,7 +45,7 @@ class Replica:
         for place, end in self._cluster.ends(starts).items():
             self._begin(changelog, place.partition, starts[place], end)
         partitions = {place: self.table.partitions[place.partition] for place in starts}
-        with closing(Reader(self._cluster, starts, lasting=False)) as reader:
+        with closing(Reader(self._cluster, starts, lasting=False, strict=True)) as reader:
             while unread := [p for p in starts if partitions[p].is_reading(changelog)]:
                 chunk: defaultdict[Place, list[Record]] = defaultdict(list)
                 for record in reader.poll_many():

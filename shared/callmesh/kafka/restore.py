@@ -64,7 +64,9 @@ async def read_changelogs(
     places = {place: starts[part] for place, part in unread.items()}
     thread = ThreadPoolExecutor(1, "restore")  # handlers can fill the loop's own pool
     in_thread = partial(asyncio.get_running_loop().run_in_executor, thread)
-    reader = await in_thread(partial(Reader, connection.cluster, places, lasting=False))
+    reader = await in_thread(
+        partial(Reader, connection.cluster, places, lasting=False, strict=True)
+    )
     try:
         while unread:
             chunk: defaultdict[Place, list[Record]] = defaultdict(list)

@@ -14,6 +14,7 @@ from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.kafka.clients import Clients, produce, record_of
 from callmesh.kafka.refusals import denied, is_denial
 from callmesh.protocol.records import Record
+from callmesh.storage.data_keys import KeyLost
 
 log = logging.getLogger("callmesh.worker")
 
@@ -97,7 +98,7 @@ class Sender:
             try:
                 on_report = self._on_forgotten_report if record is records[-1] else None
                 produce(self._producer, self._cipher.seal(record), on_report)
-            except (BufferError, KafkaException) as error:
+            except (BufferError, KafkaException, KeyLost) as error:
                 self._note_loss(record.topic, str(error))
 
     def send_counted(self, record: Record, receipt: Receipt) -> bool:

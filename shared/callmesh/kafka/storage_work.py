@@ -68,7 +68,7 @@ class StorageWork:
 
     async def opened(self, records: list[Record]) -> list[Record]:
         await self._storage.fetch_keys(self._storage.cipher.keys_to_open(records))
-        return list(map(self._storage.cipher.open, records))
+        return [self._storage.cipher.open(record, strict=True) for record in records]
 
     async def _transfer(self, blobs: Blobs, transfer: Transfer) -> None:
         result: Transferred
@@ -108,6 +108,7 @@ class StorageWork:
 async def _file(keys: DataKeys, key: NewKey, filing: Filing) -> None:
     """The key goes first, and only once. Written again, it could undo an erasure."""
     await keys.patiently(partial(keys.store, key))
-    if filing.subject is not None:
-        for key_id in filter(None, (filing.other_key, key.id)):
-            await keys.patiently(partial(keys.file, filing.subject, key_id))
+    if filing.other_key:
+        await keys.patiently(partial(keys.file, filing.subject or key.id, filing.other_key))
+    if filing.subject:
+        await keys.patiently(partial(keys.file, filing.subject, key.id))

@@ -124,7 +124,8 @@ def _note_blobs(
         return
     named = []
     if record.value and may_name_blobs(record.value):
-        named = blobs_named_in(mesh.cluster.clients.storage.cipher.open(record).value or b"")
+        opened = mesh.cluster.clients.storage.cipher.open(record, strict=True)
+        named = blobs_named_in(opened.value or b"")
     if record.offset >= rows_end_at.get(record.place, 0):
         names.unnamed_blobs.difference_update(named)
     elif named:

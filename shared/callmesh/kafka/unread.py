@@ -34,7 +34,7 @@ def read_unread(cluster: Cluster, registrations: Iterable[Registration]) -> Unre
     secrets = {offer.capability: offer.secrets for offer in offers}
     starts = {place: min(lag.offsets.start for lag in each) for place, each in lags.items()}
     count = size = 0
-    with closing(Reader(cluster, starts, lasting=False)) as reader:
+    with closing(Reader(cluster, starts, lasting=False, strict=True)) as reader:
         while not reader.caught_up and count < MAX_RECORDS and size < _MAX_BYTES:
             for record in reader.poll():
                 count, size = count + 1, size + record.size

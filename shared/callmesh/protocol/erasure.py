@@ -5,6 +5,7 @@ hear that it is over. So those are also kept without their values, where an eras
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,13 @@ def erased_request(request: Request) -> Request:
 def data_key_of(encoded: bytes | None) -> str | None:
     found = _DATA_KEY(encoded) if encoded else None
     return found[1].decode() if found else None
+
+
+def without_data_key(encoded: bytes) -> bytes:
+    with suppress(ValueError):
+        if isinstance(message := from_json(encoded), dict) and message.pop("data_key", None):
+            return to_json(message)
+    return encoded
 
 
 def data_key_headers(data_key: str | None) -> Headers:

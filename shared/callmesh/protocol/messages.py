@@ -194,6 +194,9 @@ class Request(Attempted):
     has_subject: bool | None = field(
         default=None, description="Set by the service, once it has asked the workflow's `subject`"
     )
+    shares_key: Literal[True] | None = field(
+        default=None, description="A run has started it, and its data key is that run's"
+    )
     erased: Literal[True] | None = field(default=None, description="Its values are gone")
     _json: Remembered = field(default=None, init=False)
 
@@ -232,6 +235,7 @@ class Request(Attempted):
             source=self.source,
             secrets=self.secrets,
             has_subject=self.has_subject,
+            shares_key=self.shares_key,
             erased=self.erased,
         )
 

@@ -10,6 +10,8 @@ def status_of(
 ) -> tuple[RunStatus, str]:
     if row.outcome is not None:
         return row.outcome.status, row.outcome.failure.message if row.outcome.failure else ""
+    if row.request.erased:
+        return "waiting", "for a worker to end it, as its subject's data has been erased"
     status, detail = _status_of_open(row, calls, question, begun)
     if isinstance(row, RunRow) and row.cancelling:
         detail = f"being cancelled, and cleaning up: {detail}".removesuffix(": ")

@@ -10,7 +10,6 @@ import secrets
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 from callmesh.errors import SetupError, StoreDown
@@ -18,7 +17,7 @@ from callmesh.protocol.big import Big
 from callmesh.protocol.blobs import NO_DATA_KEY, BlobLost, BlobRef
 from callmesh.storage import outage
 from callmesh.storage.bucket import Bucket, Missing
-from callmesh.storage.data_keys import DataKeys, KeyLost
+from callmesh.storage.data_keys import DataKeys
 from callmesh.storage.ring import Altered, Key, Ring, needs_ring
 
 _AT_ONCE = 8
@@ -48,7 +47,11 @@ class Blobs:
 
     async def save(self, value: Big, data_key: str | None, known: Mapping[str, BlobRef]) -> BlobRef:
         write = partial(self.write, value, data_key, known)
-        return await outage.patiently(lambda: asyncio.wrap_future(self._threads.submit(write)))
+        try:
+            return await outage.patiently(lambda: asyncio.wrap_future(self._threads.submit(write)))
+        except SetupError as error:
+            self.on_missing_key(error)
+            raise
 
     def read(self, ref: BlobRef) -> Big:
         """Blocks."""
@@ -57,7 +60,9 @@ class Blobs:
             value = Big.read(_at_most(self._stream(ref), _MOST_BYTES_PER_BYTE * ref.size))
             if value.digest() != ref.digest:
                 raise Altered
-        except (Missing, KeyLost):
+        except BlobLost:
+            raise
+        except Missing:
             raise BlobLost(f"{where} is missing") from None
         except (Altered, ValueError):
             raise BlobLost(f"{where} has been altered") from None
@@ -69,8 +74,7 @@ class Blobs:
             return stored
         key, folder = self._ring.current if self._ring else None, NO_DATA_KEY
         if data_key and self._data_keys:
-            with suppress(KeyLost):  # its caller has made the id up
-                key, folder = self._data_keys.get(data_key), data_key
+            key, folder = self._data_keys.get(data_key), data_key
         name, pieces = f"{folder}/{secrets.token_hex(16)}", _joined(value.pieces())
         if key:
             self._bucket.put(f"blobs/{name}", _encrypted(pieces, key, name))

@@ -19,6 +19,7 @@ from callmesh.protocol.erasure import (
     data_key_in,
     data_key_of,
     remains_of,
+    without_data_key,
 )
 from callmesh.protocol.names import Topics
 from callmesh.protocol.records import SEALED, Record
@@ -64,7 +65,10 @@ class Cipher:
             return record._replace(headers=headers)
         if topic == self._topics.dlq:  # its key and its headers may be a user's too
             data_key = data_key_of(value) or data_key_in(record)
-            sealed = self._seal(_packed(record), b"", data_key, _IS_PACKED)
+            try:
+                sealed = self._seal(_packed(record), b"", data_key, _IS_PACKED)
+            except KeyLost:  # it is a user's record, which only looks as if it had a data key
+                sealed = self._seal(_packed(record), b"", None, _IS_PACKED)
             return Record(topic, partition, None, sealed)
         if value is None or value.startswith(SEALED):  # its reader could not open it
             return record
@@ -82,13 +86,12 @@ class Cipher:
     def _seal(self, clear: bytes, context: bytes, data_key: str | None, flags: int) -> bytes:
         flags |= _NAMES_BLOBS * (_REFERENCE in clear)
         if data_key and self._data_keys:
-            with suppress(KeyLost):  # its sender has made the id up
-                key = self._data_keys.get(data_key)
-                head = b"%b%c%b" % (SEALED, flags | _UNDER_DATA_KEY, data_key.encode())
-                remains = None if flags & _IS_PACKED else remains_of(clear)
-                kept = self._seal(remains, context, None, 0) if remains else b""
-                body = key.encrypt(clear, head + context) if key else b""
-                return b"".join((head, _LENGTH.pack(len(kept)), kept, body))
+            key = self._data_keys.get(data_key)
+            head = b"%b%c%b" % (SEALED, flags | _UNDER_DATA_KEY, data_key.encode())
+            remains = None if flags & _IS_PACKED else remains_of(clear)
+            kept = self._seal(remains, context, None, 0) if remains else b""
+            body = key.encrypt(clear, head + context) if key else b""
+            return b"".join((head, _LENGTH.pack(len(kept)), kept, body))
         key = self._the_ring().current
         head = b"%b%c%b" % (SEALED, flags, key.id.encode())
         return head + key.encrypt(clear, head + context)
@@ -121,18 +124,25 @@ class Cipher:
         if data_keys and self._data_keys:
             self._data_keys.fetch(data_keys)
 
-    def open_all(self, records: Sequence[Record]) -> list[Record]:
+    def open_all(self, records: Sequence[Record], *, strict: bool = False) -> list[Record]:
         self.fetch(self.keys_to_open(records))
-        return [self.open(record) for record in records]
+        return [self.open(record, strict=strict) for record in records]
 
-    def open(self, record: Record) -> Record:
-        """One that is altered, or whose data key is lost, stays as it is, for others to refuse."""
+    def open(self, record: Record, *, strict: bool = False) -> Record:
+        """One that is altered stays as it is, for others to refuse.
+
+        So does one whose data key is lost, unless `strict`, which is for whoever acts on records.
+        """
         value = record.value
         if not (value and value.startswith(SEALED) and self._is_ours(record.topic)):
-            return self._as_outdated(record) if self.is_on and value else record
+            return self._in_clear(record) if self.is_on and value else record
         try:
             return self._open(record, value)
-        except (Altered, KeyLost, struct.error):
+        except (Altered, struct.error):
+            return record
+        except KeyLost:
+            if strict:
+                raise
             return record
 
     def _open(self, record: Record, value: bytes) -> Record:
@@ -154,6 +164,13 @@ class Cipher:
         opened = Record(topic, partition, name, clear, headers_given, offset, timestamp)
         is_current = flags & _UNDER_DATA_KEY or key_id == ring.current.id
         return opened if is_current else self._as_outdated(opened)
+
+    def _in_clear(self, record: Record) -> Record:
+        """Its sender has no ring, so a data key in it is made up, and would stop the worker."""
+        owner = self._data_keys and self._topics.split(record.topic)
+        if owner and owner[1] in ("requests", "replies", "control"):
+            return record._replace(value=without_data_key(record.value or b""))
+        return self._as_outdated(record)
 
     def _as_outdated(self, record: Record) -> Record:
         is_row = record.topic.endswith((".state", ".history")) and self._is_ours(record.topic)

@@ -3,7 +3,7 @@
 | Object | Holds |
 |---|---|
 | `keys/<data key>` | The key. Once erased it is empty, and so differs from one that is lost. |
-| `subjects/<subject>/<data key>` | Nothing. It files the key under the subject's keyed digest. |
+| `subjects/<subject>/<data key>` | Nothing. It files the key under a subject's keyed digest. |
 
 Each run has a key of its own. With one key for a subject, a worker that had not yet heard of an
 erasure would put that subject's next run under the deleted key, and lose it.
@@ -19,8 +19,10 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
+from callmesh.errors import SetupError
 from callmesh.storage.bucket import Bucket, Missing
 from callmesh.storage.outage import patiently
 from callmesh.storage.ring import ID_LENGTH, KEY_BYTES, Altered, Key, Ring, key_id_in
@@ -30,8 +32,14 @@ _AT_ONCE = 32
 _LOST_SECONDS = 30.0  # until it is looked for again
 
 
-class KeyLost(Exception):
+class KeyLost(SetupError):
     """It was not erased, and yet the store does not have it whole."""
+
+    def __init__(self, key_id: str, url: str) -> None:
+        super().__init__(
+            f"data key {key_id} is missing from {url}, or altered: restore keys/{key_id} in the "
+            "namespace's folder, or make that object empty, which erases all that is under it"
+        )
 
 
 class NewKey(NamedTuple):
@@ -61,7 +69,7 @@ class DataKeys:
                 self._known.move_to_end(key_id)
                 return self._known[key_id]
         if self._is_lost(key_id, _LOST_SECONDS):
-            raise KeyLost
+            raise KeyLost(key_id, self._bucket.url)
         return self._look_up(key_id)
 
     def fetch(self, key_ids: Collection[str]) -> None:
@@ -95,7 +103,14 @@ class DataKeys:
         await patiently(lambda: asyncio.gather(*map(fetch_one, key_ids)))
 
     def filed_under(self, subject: str) -> list[str]:
-        return [found.path.rpartition("/")[2] for found in self._bucket.list(f"subjects/{subject}")]
+        """With the keys that are filed under those in turn. They come first, to be erased first."""
+        found: dict[str, None] = {}
+        newest = [subject]
+        while newest:
+            listed = chain.from_iterable(self._threads.map(self._filed_directly_under, newest))
+            newest = [key for key in dict.fromkeys(listed) if key not in found]
+            found |= dict.fromkeys(newest)
+        return list(reversed(found))
 
     def erase(self, key_ids: Collection[str]) -> None:
         """With the blobs that are under them."""
@@ -115,6 +130,9 @@ class DataKeys:
         for blob in list(self._bucket.list(f"blobs/{key_id}")):
             self._bucket.delete(blob.path)
 
+    def _filed_directly_under(self, name: str) -> list[str]:
+        return [found.path.rpartition("/")[2] for found in self._bucket.list(f"subjects/{name}")]
+
     def _fetch_one(self, key_id: str) -> None:
         if not self.has(key_id):
             with suppress(KeyLost):
@@ -131,7 +149,7 @@ class DataKeys:
                 self._lost_at[key_id] = time.monotonic()
                 if len(self._lost_at) > _MAX_REMEMBERED:
                     self._lost_at.popitem(last=False)
-            raise KeyLost from None
+            raise KeyLost(key_id, self._bucket.url) from None
 
     def _read(self, key_id: str) -> Key | None:
         if not (wrapped := self._bucket.get(f"keys/{key_id}")):

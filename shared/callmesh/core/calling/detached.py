@@ -30,6 +30,7 @@ class Detached:
         traceparent = span_of_work(run).traceparent
         row = DetachedRow(request=request, traceparent=traceparent, give_up_at=give_up_at)
         row.data_key = request.data_key = run.request.data_key
+        request.shares_key = True if request.data_key else None
         if _key(row) not in self._waiting and not self._send(row):
             self._state.put(_key(row), row)
             self._wait(row)

@@ -10,6 +10,7 @@ from typing import Any
 
 from callmesh.core.node.deferral import Deferral, deferred_row, record_in
 from callmesh.core.node.homing import Homing, ReadInput, read_input
+from callmesh.core.node.subjects import key_for_copy, needs_own_copy
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.indexes import unopened_for
 from callmesh.core.state.partition_state import PartitionState
@@ -17,7 +18,7 @@ from callmesh.core.state.transfers import Transferred
 from callmesh.definitions import WorkflowDefinition
 from callmesh.protocol.any_size import read_big
 from callmesh.protocol.big import Big
-from callmesh.protocol.blobs import BlobLost, is_reference, reference_in, without_store
+from callmesh.protocol.blobs import BlobLost, BlobRef, is_reference, reference_in, without_store
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.messages import Request
 from callmesh.protocol.records import Record
@@ -96,11 +97,27 @@ class Unopened:
                 raise BlobLost(str(loaded))
             return read_big(workflow.capability._input, loaded, workflow.capability._the_input)
 
-        if not self._is_dropped:
-            self._take(capability, key, read)
+        if self._is_dropped:
+            return
+        row = self._state.get(key, DeferredRow)
+        request, take = row and row.message, partial(self._take, capability, key, read)
+        if (
+            isinstance(loaded, Big)
+            and isinstance(request, Request)
+            and needs_own_copy(self._world, request)
+        ):
+            data_key = key_for_copy(self._world, request)
+            self._world.transfers.ask((self, capability), loaded, data_key, take, lambda: None)
+        else:
+            take()
 
-    def _take(self, capability: str, key: str, read: ReadInput) -> None:
-        if row := self._state.get(key, DeferredRow):
+    def _take(
+        self, capability: str, key: str, read: ReadInput, copy: Transferred | None = None
+    ) -> None:
+        if not self._is_dropped and (row := self._state.get(key, DeferredRow)):
             self._state.delete(key)
+            request = row.message
+            if isinstance(copy, BlobRef) and isinstance(request, Request) and not request.erased:
+                request.input, request.data_key = copy.as_data(), copy.data_key
             self._handle(record_in(self._world, row), read)
         self._go_on_soon(capability)

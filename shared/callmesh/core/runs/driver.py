@@ -196,6 +196,8 @@ class Driver:
             return None
         if instance.blobs.bytes:
             instance.blobs.refer(unsent.step.values, self._world.now)
+            if ending := unsent.step.ending:
+                instance.blobs.refer_to_memory(ending.memory, ending.memory_before)
         instance.unsent, entry.at, entry.cause = None, unsent.at, unsent.cause
         return self._act_on(run, entry, unsent.step)
 

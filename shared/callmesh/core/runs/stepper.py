@@ -99,7 +99,7 @@ class Stepper:
             self._stop_for(run, why)
             return
         except NeedsBlob as need:
-            wait_for_blob(self._world, run, need.what, partial(self.begin, run))
+            wait_for_blob(self._world, run, need, partial(self.begin, run))
             return
         run.row.failed_at = None
         run.save()
@@ -278,7 +278,7 @@ class Stepper:
             return
         except NeedsBlob as need:
             cpu.end_step(run, began)
-            wait_for_blob(self._world, run, need.what, partial(self._on_blob, run))
+            wait_for_blob(self._world, run, need, partial(self._on_blob, run))
             self._wait_for_blob(run, None)
             return
         cpu.end_step(run, began)

@@ -34,7 +34,7 @@ class Transfer(NamedTuple):
 
 
 class Filing(NamedTuple):
-    """Make a data key. With a subject's digest, file it there, and the other key too."""
+    """Make a data key, and file both under the subject's digest. With none, the other under it."""
 
     data_key: str
     subject: str | None

@@ -157,10 +157,10 @@ class Step:
 
     @property
     def values(self) -> Iterator[Json | None]:
-        """Those that can be big."""
+        """Those that can be big, but for the memory."""
         yield from values_of(self.commands)
         if self.ending and self.ending.outcome.failure is None:
-            yield from (self.ending.outcome.output_json, self.ending.memory)
+            yield self.ending.outcome.output_json
 
     def reaction(self, revision: int) -> Reaction:
         texts = [command.canonical for command in self.commands]

@@ -122,7 +122,7 @@ def check_open_runs(
     install_io_guard()
     for key, value in rows.items():
         row = decode_row(key, value) if key.startswith("run/") else None
-        if not isinstance(row, RunRow) or row.outcome is not None:
+        if not isinstance(row, RunRow) or row.outcome is not None or row.request.erased:
             continue
         keys = itertools.takewhile(
             rows.__contains__, (entry_key(key, n) for n in itertools.count())

@@ -24,8 +24,9 @@ _SAVED_IS_SAFE_SECONDS = 3600.0
 
 
 class NeedsBlob(Exception):
-    def __init__(self, what: BlobRef | Big) -> None:
+    def __init__(self, what: BlobRef | Big, *, is_memory: bool = False) -> None:
         self.what = what  # to load, or to save
+        self.is_memory = is_memory
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Shelf:
 
     loaded: dict[BlobRef, Big | BlobLost] = field(default_factory=dict)
     saved: dict[str, BlobRef] = field(default_factory=dict)  # by digest
+    memory: BlobRef | None = None
 
 
 class Unsaved(Json):
@@ -44,6 +46,10 @@ class Unsaved(Json):
     def __init__(self, value: Big) -> None:
         super().__init__({}, b"")
         self.value: Big | None = value
+
+    def become(self, ref: BlobRef) -> None:
+        self.data |= ref.as_data()
+        self.text, self.value = to_json(self.data), None
 
 
 class RunBlobs:
@@ -96,8 +102,17 @@ class RunBlobs:
         """Turns each that is unsaved into a reference."""
         for each in values:
             if isinstance(each, Unsaved) and each.value is not None:
-                each.data |= self._reference_to(each.value, now).as_data()
-                each.text, each.value = to_json(each.data), None
+                each.become(self._reference_to(each.value, now))
+
+    def refer_to_memory(self, memory: Json | None, before: Any) -> None:
+        """It outlasts the run, so it shares no blob that could be erased with the run's calls."""
+        if isinstance(memory, Unsaved) and memory.value is not None:
+            unchanged = reference_in(before) if is_reference(before) else None
+            for ref in unchanged, self.shelf and self.shelf.memory:
+                if ref and ref.digest == memory.value.digest():
+                    memory.become(ref)
+                    return
+            raise NeedsBlob(memory.value, is_memory=True)
 
     def _reference_to(self, value: Big, now: float) -> BlobRef:
         digest = value.digest()
