@@ -141,7 +141,8 @@ class Gateway:
                     yield self
                 finally:
                     chores.cancel()
-                    await asyncio.wait([chores])
+                    with suppress(asyncio.CancelledError):
+                        await chores
 
     async def _sample_once_current(self) -> None:
         """Before the registry is read, there would seem to be no backlog."""

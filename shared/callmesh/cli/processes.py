@@ -136,6 +136,7 @@ def dev(
         example = next(iter(workflows or services[0]._agents), "NAME")
         flags = launcher.settings.as_flags()
         if blobs:
-            say(f"For values over 900 kB, a caller needs CALLMESH_BLOBS={blobs}")
+            uses = "values over 900 kB" + (", and subjects" if launcher.settings.keys else "")
+            say(f"For {uses}, a caller needs CALLMESH_BLOBS={blobs}")
         say(f"Ready. In another terminal: callmesh call {example} JSON{flags}")
         launcher.wait()
