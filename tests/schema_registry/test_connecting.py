@@ -76,6 +76,12 @@ def test_a_login_is_sent_and_a_refused_one_stops_the_start(scripted, way):
     assert "pin" not in str(refusal.value)
 
 
+def test_a_token_may_end_in_a_newline(scripted):
+    scripted.login = f"Bearer {PASSWORD}"
+    check(scripted.url, **{"bearer.auth.token": f"{PASSWORD}\n"})
+    assert scripted.requests == ["GET /schemas/types"]
+
+
 def test_tls_with_a_private_authority_and_a_client_certificate(tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -98,6 +104,8 @@ def test_tls_with_a_private_authority_and_a_client_certificate(tmp_path):
         ({"url": "http://{address}/pin@{address}"}, "must be such as https://"),
         ({"url": "http://{address}x"}, "must be such as https://"),
         ({"timeout": "soon"}, "timeout must be a number"),
+        ({"timeout": "0"}, "timeout must be more than 0"),
+        ({"bearer.auth.token": "pin\npin"}, "token must be one line of ASCII"),
         ({"basic.auth.user.info": "pin"}, "must be in the form of"),
         ({"ssl.ca.location": "/no/such/file"}, "ssl.ca.location names no file"),
         ({"colour": "red"}, "Unrecognized properties: colour"),

@@ -31,16 +31,27 @@ def client_config(properties: Mapping[str, str]) -> dict[str, Any]:
             config[name] = float(config[name])
         except ValueError:
             raise SetupError(f"the Schema Registry's {name} must be a number") from None
+    if not config["timeout"] > 0:
+        raise SetupError("the Schema Registry's timeout must be more than 0")
     for name in config.keys() & _FILES:
         if not Path(config[name]).exists():
             raise SetupError(f"the Schema Registry's {name} names no file: {config[name]}")
     config.pop("basic.auth.credentials.source", None)  # files for Java clients have it
     if "bearer.auth.token" in config:
+        config["bearer.auth.token"] = _token(config["bearer.auth.token"])
         config.setdefault("bearer.auth.credentials.source", "STATIC_TOKEN")
     if "bearer.auth.credentials.source" in config:
         # The client demands it, though only Confluent Cloud has such a thing.
         config.setdefault("bearer.auth.logical.cluster", "")
     return config
+
+
+def _token(text: str) -> str:
+    """One that no header can hold would fail each request, and look like an outage."""
+    token = text.strip()  # one from a file often ends in a newline
+    if not (token.isascii() and token.isprintable()):
+        raise SetupError("the Schema Registry's bearer.auth.token must be one line of ASCII")
+    return token
 
 
 def _parsed(text: str) -> SplitResult:
