@@ -2,7 +2,8 @@
 
 A field keeps the number that it had in the subject's earlier versions, and a new field takes one
 that none of them used. If fields were numbered in order, one that was added in the middle of a
-model would make consumers read each later field as its neighbour.
+model would make consumers read each later field as its neighbour. For the same reason, a class
+with a new name takes over the numbers of the message that was in its place.
 """
 
 from collections import defaultdict
@@ -38,7 +39,7 @@ def protobuf_schema(outline: Outline, package: str, earlier: Iterable[ResolvedSc
     if not isinstance(outline, Struct):
         raise BadValue("a Protobuf record is a message, so its type must be a model")
     deriver = _Deriver(package, earlier)
-    deriver.define(outline)
+    deriver.define(outline, deriver.root)
     return proto_files.as_base64(deriver.file)
 
 
@@ -50,21 +51,45 @@ class _Deriver:
         # By message.
         self._numbers: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._highest: defaultdict[str, int] = defaultdict(int)
+        self._held: defaultdict[str, dict[str, str]] = defaultdict(dict)  # each field's message
+        self.root = ""  # of the latest version
         for version in earlier:
-            for message in proto_files.from_base64(version.text).message_type:
+            messages = proto_files.from_base64(version.text).message_type
+            if messages:
+                self._learn(messages[0], self.root, {each.name: each for each in messages})
+                self.root = messages[0].name
+            for message in messages:
                 for field in message.field:
                     self._note(message.name, field.name, field.number)
+                    self._held[message.name][field.name] = _message_in(field, message)
 
-    def define(self, struct: Struct) -> None:
+    def _learn(
+        self, message: DescriptorProto, former: str, unseen: dict[str, DescriptorProto]
+    ) -> None:
+        """Keeps the numbers that a message gave up under a former name from being used again."""
+        del unseen[message.name]
+        self._highest[message.name] = self._highest[message.name] or self._highest[former]
+        for field in message.field:
+            if (inner := unseen.get(_message_in(field, message))) is not None:
+                self._learn(inner, self._held[former].get(field.name, ""), unseen)
+
+    def define(self, struct: Struct, former: str) -> None:
+        """`former` is the message that was in this place, if any."""
         if struct in self._defined:
             return
         self._defined.add(struct)
+        if not self._numbers[struct.name]:
+            self._numbers[struct.name] = dict(self._numbers[former])
+            self._held[struct.name] = dict(self._held[former])
+            self._highest[struct.name] = max(self._highest[struct.name], self._highest[former])
         message = self.file.message_type.add(name=struct.name)
         for member in struct.members:
             number = self._numbers[struct.name].get(member.name) or self._highest[struct.name] + 1
             self._note(struct.name, member.name, number)
             field = message.field.add(name=member.name, number=number, label=_OPTIONAL)
             self._describe(message, field, member.outline, is_required=member.is_required)
+            if inner := _struct_in(member.outline):
+                self.define(inner, self._held[struct.name].get(member.name, ""))
 
     def _note(self, message: str, field: str, number: int) -> None:
         self._numbers[message][field] = number
@@ -101,9 +126,24 @@ class _Deriver:
         field.type = _SCALARS.get(outline, field.TYPE_MESSAGE)
         if isinstance(outline, Struct):
             field.type_name = f".{self.file.package}.{outline.name}"
-            self.define(outline)
         elif outline not in _SCALARS:
             # The items of a list or map cannot be null, or be lists or maps themselves.
             imported, field.type_name = _TIMESTAMP if outline == "timestamp" else _JSON_VALUE
             if imported not in self.file.dependency:
                 self.file.dependency.append(imported)
+
+
+def _struct_in(outline: Outline) -> Struct | None:
+    """The one that a field of this outline holds as a message."""
+    plain = outline.of if isinstance(outline, Nullable) else outline
+    item = plain.of if isinstance(plain, ListOf | MapOf) else plain
+    return item if isinstance(item, Struct) else None
+
+
+def _message_in(field: FieldDescriptorProto, parent: DescriptorProto) -> str:
+    """The short name of its type, or of its values' if it is a map. Empty for a scalar."""
+    name: str = field.type_name.rpartition(".")[2]
+    for nested in parent.nested_type:
+        if nested.name == name and nested.options.map_entry:
+            return _message_in(nested.field[-1], nested)
+    return name
