@@ -13,6 +13,7 @@ from callmesh.protocol.messages import Result
 from callmesh.protocol.slotted import adapter_of
 from callmesh.protocol.values import explain
 
+_BYTES = "binary", "base64", "base64url"
 _DEFINITIONS = "$defs", "definitions"
 _NAMED_SCHEMAS = "properties", "patternProperties", *_DEFINITIONS
 _SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
@@ -65,6 +66,10 @@ def _as_written(node: Any) -> Any:
         re.compile(new.get("pattern", ""))
     except re.error:  # pydantic's own engine knows more, and has checked the value already
         del new["pattern"]
+    if new.get("format") in _BYTES:  # its limits count the bytes, and not their text
+        new = {word: new[word] for word in new if word not in ("minLength", "maxLength")}
+    if "$ref" in new.get("propertyNames", ()):  # an enum, whose numbers are text as keys
+        del new["propertyNames"]
     for word in new.keys() & _NAMED_SCHEMAS:
         new[word] = {name: _as_written(schema) for name, schema in new[word].items()}
     for word in new.keys() & _SCHEMAS:
