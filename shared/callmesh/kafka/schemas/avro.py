@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -14,6 +15,7 @@ from fastavro import parse_schema
 from pydantic_core import to_json
 
 from callmesh.kafka.schemas import from_json, offline
+from callmesh.kafka.schemas.avro_logical import logical_value, with_our_readers
 from callmesh.kafka.schemas.hints import Hint
 from callmesh.kafka.schemas.misfit import Misfit, at
 from callmesh.kafka.schemas.to_json import Fields, identity_of, json_of, shortest_float32
@@ -26,6 +28,19 @@ JSON_TEXT = "callmesh-json"
 Node = dict[str, Any]
 
 _NO_DEFAULT = object()
+# How a schema spells a default of each type. Any other is text.
+_SPELLINGS: dict[str, tuple[type, ...]] = {
+    "null": (type(None),),
+    "boolean": (bool,),
+    "int": (int,),
+    "long": (int,),
+    "float": (int, float, str),
+    "double": (int, float, str),
+    "array": (list,),
+    "map": (dict,),
+    "record": (dict,),
+    "error": (dict,),
+}
 
 
 class _Types:
@@ -48,10 +63,40 @@ class _Types:
         nodes = map(self.node, union["branches"])
         return {node.get("name") or node["type"]: node for node in nodes}
 
+    def default(self, spelled: Any, schema: Any) -> Any:
+        """As fastavro reads and writes it. Left to itself, it takes the schema's JSON as it is."""
+        node = self.node(schema)
+        if node["type"] == "union":
+            for name, branch in self.branches(node).items():
+                with suppress(Misfit):
+                    return name, self.default(spelled, branch)
+        elif type(spelled) in _SPELLINGS.get(node["type"], (str,)):
+            with suppress(KeyError, ValueError):
+                return self._default_of_kind(spelled, node)
+        raise Misfit("has a default that is not of its type")
+
+    def _default_of_kind(self, spelled: Any, node: Node) -> Any:
+        match node["type"]:
+            case "record" | "error":
+                fields = node["fields"]
+                given = {f["name"]: f["default"] for f in fields if "default" in f} | spelled
+                return {f["name"]: self.default(given[f["name"]], f["type"]) for f in fields}
+            case "array":
+                return [self.default(item, node["items"]) for item in spelled]
+            case "map":
+                return {key: self.default(item, node["values"]) for key, item in spelled.items()}
+            case "float" | "double":
+                return float(spelled)
+            case "bytes" | "fixed":
+                return logical_value(spelled.encode("latin-1"), node)
+        return logical_value(spelled, node)
+
 
 class AvroReader:
     def __init__(self, resolved: ResolvedSchema) -> None:
+        resolved = with_our_readers(resolved)
         self._types = _Types(resolved)
+        self._defaults: dict[int, Any] = {}  # by the id of the field's node
         self._stream = io.BytesIO()
         self._deserializer = AvroDeserializer(
             offline.OfflineClient(resolved).as_client,
@@ -101,11 +146,17 @@ class AvroReader:
         for field in node["fields"]:
             name = field["name"]
             value = fields[name] = self._value(datum[name], field["type"])
-            # A schema spells the default of bytes as text.
-            spelled = value.decode("latin-1") if isinstance(value, bytes) else value
-            if spelled == field.get("default", _NO_DEFAULT):
+            if "default" in field and value == self._default_of(field):
                 fields.at_default.add(name)
         return fields
+
+    def _default_of(self, field: Node) -> Any:
+        if id(field) not in self._defaults:
+            self._defaults[id(field)] = _NO_DEFAULT  # first, as the default may hold this field
+            with suppress(Misfit, ValueError):
+                datum = self._types.default(field["default"], field["type"])
+                self._defaults[id(field)] = self._value(datum, field["type"])
+        return self._defaults[id(field)]
 
 
 class AvroWriter:
@@ -140,11 +191,11 @@ class AvroWriter:
         return _scalar(data, node, hint)
 
     def _branch(self, data: Any, branches: dict[str, Node], hint: Hint) -> tuple[str, Any]:
-        """The first that fits, by name, as fastavro would otherwise choose again by itself."""
+        """The best that fits, by name, as fastavro would otherwise choose again by itself."""
         if data is None and "null" in branches:
             return "null", None
         misfits = []
-        for name, node in branches.items():
+        for name, node in sorted(branches.items(), key=lambda each: _loss(data, each[1], branches)):
             try:
                 if name != "null":
                     return name, self._datum(data, node, hint)
@@ -159,9 +210,17 @@ class AvroWriter:
                 raise Misfit("is not in the schema", name)
         return {
             name: at(name, self._datum, data.get(name), field["type"], hint.field(name))
-            for name, field in fields.items()
             if name in data or "default" not in field
+            else at(name, self._types.default, field["default"], field["type"])
+            for name, field in fields.items()
         }
+
+
+def _loss(data: Any, branch: Node, branches: dict[str, Node]) -> int:
+    """Above zero if the branch may take the data, but would round it or leave out its nulls."""
+    if isinstance(data, dict) and "fields" in branch:
+        return len(data.keys() - {field["name"] for field in branch["fields"]})
+    return branch["type"] == "float" and "double" in branches
 
 
 _PLAIN: dict[str, Callable[[Any], Any]] = {
@@ -189,12 +248,13 @@ def _scalar(data: Any, node: Node, hint: Hint) -> Any:
     kind, logical = node["type"], node.get("logicalType")
     if logical == JSON_TEXT:
         return to_json(data).decode()
-    if logical == "decimal":
+    # Avro ignores a logical type that is on the wrong type.
+    if logical == "decimal" and kind in ("bytes", "fixed"):
         return _decimal(data, node["precision"], node.get("scale", 0))
     if logical == "uuid":
         uuid = from_json.parsed(UUID, data)
         return uuid.bytes if kind == "fixed" else str(uuid)
-    if logical in _TIMES and isinstance(data, str):
+    if logical in _TIMES and kind in ("int", "long") and isinstance(data, str):
         return _TIMES[logical](data)
     if kind == "enum":
         if data not in node["symbols"]:

@@ -65,6 +65,10 @@ class Hint:
     def field(self, name: str) -> "Hint":
         return self._fields.get(name) or self.values
 
+    def field_or_alias(self, name: str) -> "Hint":
+        """A model may take `raw_body` too, where its JSON Schema has only the alias `rawBody`."""
+        return self._fields.get(name) or self._fields_loosely.get(_loosely(name)) or self.values
+
     @cached_property
     def values(self) -> "Hint":
         """Of an object's keys that are not among its properties."""
@@ -94,6 +98,10 @@ class Hint:
             for name in self.properties
         }
 
+    @cached_property
+    def _fields_loosely(self) -> dict[str, "Hint"]:
+        return {_loosely(name): hint for name, hint in self._fields.items()}
+
     def _options_of(self, kind: str) -> list[Option]:
         fitting = [option for option in self.options if kind in (option.types or [kind])]
         return fitting or [Option(_ANYTHING, _ANYTHING, None)]
@@ -102,6 +110,10 @@ class Hint:
         options = [option for node, root in nodes for option in _options_in(node, root)]
         key = tuple(id(option.node) for option in options)
         return self._known.setdefault(key, Hint(options, self._known))
+
+
+def _loosely(name: str) -> str:
+    return name.replace("_", "").replace("-", "").lower()
 
 
 def _options_in(

@@ -19,6 +19,7 @@ from callmesh.protocol.values import canonical_json
 
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _UUID_BYTES = 16
+_TIME_FORMATS = {"date", "date-time", "time"}
 
 
 class Fields(dict[str, Any]):
@@ -34,6 +35,10 @@ class Symbol(NamedTuple):
 
     name: str
     number: int
+
+
+class OutOfRange(int):
+    """The count of days or ticks of a time that Python's types cannot hold."""
 
 
 def json_of(value: Any, hint: Hint) -> bytes:
@@ -62,14 +67,16 @@ def _fitted(value: Any, hint: Hint) -> Any:
     if isinstance(value, Fields):
         # Avro and Protobuf have no other way to say "absent", so the type's default may apply.
         return {
-            name: at(name, _fitted, item, hint.field(name))
+            name: at(name, _fitted, item, hint.field_or_alias(name))
             for name, item in value.items()
-            if item is not None or hint.field(name).takes_null
+            if item is not None or hint.field_or_alias(name).takes_null
         }
     if isinstance(value, dict):
         return {key: at(key, _fitted, item, hint.field(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [at(index, _fitted, item, hint.items) for index, item in enumerate(value)]
+    if isinstance(value, OutOfRange) and hint.formats & _TIME_FORMATS:
+        raise Misfit("is a date or time that is out of Python's range")
     if isinstance(value, Symbol):
         return value.number if "integer" in hint.types else value.name
     return _text_of(value, hint) if isinstance(value, bytes) else value
