@@ -14,7 +14,8 @@ from confluent_kafka.schema_registry import (
     SchemaReference,
     header_schema_id_serializer,
 )
-from pydantic import Base64Bytes, BaseModel, ConfigDict
+from pydantic import Base64Bytes, BaseModel, ConfigDict, create_model
+from pydantic.alias_generators import to_camel
 
 from callmesh.protocol.audit import with_tag
 from callmesh.protocol.cloudevents import payload_of
@@ -126,6 +127,51 @@ def test_avros_types_arrive_as_pythons(peer):
     assert got.model_dump(include=set(same)) == same
     assert (got.raw_id, got.colour, got.signed) == (ID, Colour.RED, BINARY)
     assert got.other == base64.b64encode(BINARY).decode()
+
+
+PRICE = logical("bytes", "decimal", precision=4, scale=2)
+
+
+def framed(peer, schema, body, kind="AVRO", references=()):
+    """For what another language's serializer writes, and Python's would refuse."""
+    return Record(peer.topic, 0, None, peer.register(schema, kind, references).to_bytes(5) + body)
+
+
+def test_an_avro_decimal_with_more_digits_than_its_schema_says_is_not_rounded(scripted):
+    peer = Peer(scripted.url)
+    record = framed(peer, avro_record("Order", price=PRICE), b"\x06" + (123456).to_bytes(3))
+    assert Input(peer, "avro", dict[str, Decimal]).value(record) == {"price": Decimal("1234.56")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "plain", "declared"),
+    [
+        (logical("long", "timestamp-millis"), 2**63 - 1, int, datetime),
+        (logical("int", "date"), 35 * 86400, int, date),  # as seconds, it would be a date
+        (logical("string", "uuid"), "", str, UUID),
+    ],
+)
+def test_a_value_that_its_logical_type_cannot_hold_fails_only_where_that_type_is_declared(
+    scripted, kind, stored, plain, declared
+):
+    peer = Peer(scripted.url)
+    body = peer.avro(avro_record("Order", id="string", x=kind["type"]), {"id": "a", "x": stored})
+    record = framed(peer, avro_record("Order", id="string", x=kind), body.value[5:])
+    assert Input(peer, "avro", Order).value(record) == Order(id="a")
+    assert Input(peer, "avro", create_model("Plain", x=plain)).value(record).x == stored
+    with pytest.raises((BadValue, ValueError), match=r"x is a date or time|x\s+.*valid UUID"):
+        Input(peer, "avro", create_model("Declared", x=declared)).value(record)
+
+
+def test_a_field_that_is_taken_by_its_name_and_not_its_alias_keeps_its_bytes(scripted):
+    class File(BaseModel, alias_generator=to_camel, populate_by_name=True):
+        raw_body: bytes
+        page_count: int = 1
+
+    peer = Peer(scripted.url)
+    schema = avro_record("File", raw_body="bytes", page_count=["null", "int"])
+    record = peer.avro(schema, {"raw_body": b"hi", "page_count": None})
+    assert Input(peer, "avro", File).value(record) == File(raw_body=b"hi")
 
 
 def test_avro_follows_references_at_any_depth_and_its_own_name(peer):
@@ -256,6 +302,40 @@ def test_json_schema_follows_references_and_never_quotes_a_bad_value(peer):
         reader.value(peer.json(schema, {"order": {"id": 4242}}, references, validate=False))
 
 
+@pytest.mark.parametrize(
+    ("rule", "good", "bad"),
+    [
+        ({"multipleOf": 0.01}, 19.99, 19.995),
+        ({"pattern": r"^\p{L}+$"}, "é", "1"),
+        ({"pattern": "^(?!b)"}, "a", "b"),
+    ],
+)
+def test_json_schemas_rules_mean_what_they_do_in_java(scripted, rule, good, bad):
+    peer = Peer(scripted.url)
+    draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    peer.register(draft | rule, "JSON", subject="rule")
+    schema = draft | {"$id": "urn:order", "properties": {"own": rule, "x": {"$ref": "rule.json"}}}
+    references = [SchemaReference("rule.json", "rule", 1)]
+
+    def read(data):
+        record = framed(peer, schema, json.dumps(data).encode(), "JSON", references)
+        return Input(peer, "json-schema", dict).value(record)
+
+    for name in "own", "x":
+        assert read({name: good}) == {name: good}
+        with pytest.raises(BadValue, match=f"{name} breaks the rule {min(rule)}"):
+            read({name: bad})
+
+
+def test_a_json_schemas_reference_may_be_relative_to_its_id(scripted):
+    peer = Peer(scripted.url)
+    peer.register(ORDER_JSON, "JSON", subject="order")
+    schema = {"$id": f"{scripted.url}/event.json", "properties": {"order": {"$ref": "order.json"}}}
+    references = [SchemaReference("order.json", "order", 1)]
+    record = framed(peer, schema, b'{"order": {"id": "a"}}', "JSON", references)
+    assert Input(peer, "json-schema", dict).value(record) == {"order": {"id": "a"}}
+
+
 def test_a_url_in_a_json_schema_is_not_fetched(scripted):
     peer = Peer(scripted.url)
     record = peer.json({"$ref": f"{scripted.url}/elsewhere"}, {}, validate=False)
@@ -273,6 +353,26 @@ def test_the_same_data_is_a_repeat_under_an_evolved_schema(peer, kind):
     assert reader.identity(old) == reader.identity(new)
     others = order(peer, kind, "b"), evolved_order(peer, kind, "high")
     assert len({reader.identity(record) for record in (old, *others)}) == 3
+
+
+# A type, a default as a schema spells it, and that default's value.
+AVRO_DEFAULTS = [
+    (PRICE, "\u00ff", Decimal("-0.01")),
+    ([PRICE, "null"], "\u0000", Decimal(0)),
+    (logical("long", "timestamp-millis"), 0, datetime.fromtimestamp(0, UTC)),
+    (logical("string", "uuid"), str(ID), ID),
+    ({"type": "array", "items": "bytes"}, ["\u00ff"], [b"\xff"]),
+    (avro_record("Size", a="int", b=("int", 2)), {"a": 1}, {"a": 1, "b": 2}),
+]
+
+
+@pytest.mark.parametrize(("kind", "spelled", "default"), AVRO_DEFAULTS)
+def test_an_avro_default_of_any_type_does_not_count_for_repeats(scripted, kind, spelled, default):
+    peer = Peer(scripted.url)
+    new = peer.avro(avro_record("Order", id="string", x=(kind, spelled)), {"id": "a", "x": default})
+    no_default = peer.avro(avro_record("Order", id="string", x=kind), {"id": "a", "x": default})
+    identity = Input(peer, "avro", Order).identity
+    assert identity(order(peer, "avro")) == identity(new) != identity(no_default)
 
 
 def test_equal_fields_of_different_types_are_no_repeat(peer):

@@ -3,7 +3,7 @@
 import json
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -26,6 +26,7 @@ from schema_registry.peer import (
     proto_classes,
     service_with,
 )
+from schema_registry.test_reading import AVRO_DEFAULTS
 
 NOON = datetime(2026, 3, 1, 12, 0, 0, 123456, UTC)
 BINARY = b"\xff\xfe\x00\xfb"
@@ -165,6 +166,31 @@ def test_protobuf_fields_keep_their_numbers_and_none_is_used_again(peer):
     assert (output.gone, output.kept) == ("", "old")
 
 
+@pytest.mark.parametrize("holder", ["itself", "list", "dict"])
+def test_protobuf_fields_keep_their_numbers_when_their_class_is_renamed(scripted, holder):
+    peer = Peer(scripted.url)
+
+    def written(name, *fields):
+        inner, data = create_model(name, **dict.fromkeys(fields, str)), {f: f for f in fields}
+        kind, held = {
+            "itself": (inner, data),
+            "list": (list[inner], [data]),
+            "dict": (dict[str, inner], {"key": data}),
+        }[holder]
+        schema = create_model(f"{name}Holder", held=kind)
+        return writer(peer, "protobuf", role="publishes", schema=schema)({"held": held}).value
+
+    old_class = peer.class_for(written("Reply", "kept", "gone"))
+    written("Reply", "kept")
+    for fields in ["kept"], ["added", "kept"]:
+        value = written("Answer", *fields)
+        held = peer.read("protobuf", value, old_class).held
+        item = held if holder == "itself" else held[0 if holder == "list" else "key"]
+        assert (item.kept, item.gone) == ("kept", "")
+        assert written("Answer", *fields) == value
+    assert peer.versions() == [1, 2, 3, 4]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["avro", "json-schema"])
 def test_the_registry_takes_a_field_with_a_default_and_refuses_one_without(apicurio, kind):
@@ -204,6 +230,15 @@ class Dog(BaseModel):
     kind: Literal["dog"]
 
 
+class Size(IntEnum):
+    SMALL = 1
+
+
+class Short(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    data: bytes = Field(max_length=4)
+
+
 class Open(BaseModel, extra="allow"):
     pass
 
@@ -221,6 +256,9 @@ def test_unusual_types_come_back_unchanged(scripted, kind):
         (Sparse, {}),
         (dict[int, str], {1: "a"}),
         (bool, False),
+        (dict[Size, str], {Size.SMALL: "a"}),
+        (Short, Short(data=BINARY)),
+        (Annotated[float, Field(multiple_of=0.01)], 19.99),
     ]:
         peer, adapter = Peer(scripted.url), TypeAdapter(gives)
         valid = adapter.validate_python(value)
@@ -309,6 +347,32 @@ def test_a_published_value_takes_the_latest_avro_schema(peer):
     ]:
         with pytest.raises(BadValue, match=rf"does not fit avro schema \d+: {why}$"):
             write({"level": "LOW"} | wrong)
+
+
+PLACED = avro_record("Placed", id="string")
+CANCELLED = avro_record("Cancelled", id="string", why=["null", "string"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (["float", "double"], 0.1234567890123),
+        ([PLACED, CANCELLED], {"id": "a", "why": None}),
+        ({"type": "string", "logicalType": "date"}, "2026-03-01"),
+    ],
+)
+def test_avro_writes_a_value_unchanged_where_the_schema_allows(scripted, kind, value):
+    peer = Peer(scripted.url)
+    peer.register(avro_record("Event", x=kind))
+    record = writer(peer, "avro", role="publishes")({"x": value})
+    assert peer.read("avro", record.value) == {"x": value}
+
+
+@pytest.mark.parametrize(("kind", "spelled", "default"), AVRO_DEFAULTS)
+def test_a_field_that_is_left_out_is_written_as_its_avro_default(scripted, kind, spelled, default):
+    peer = Peer(scripted.url)
+    peer.register(avro_record("Event", x=(kind, spelled)))
+    assert peer.read("avro", writer(peer, "avro", role="publishes")({}).value) == {"x": default}
 
 
 def test_a_published_value_takes_the_latest_protobuf_schema(peer):
