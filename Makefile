@@ -30,8 +30,9 @@ demo: setup
 
 IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
+# Tests on Kafka wait for half of their time, so a third process fills two cores.
 test: setup
-	$(BIN)/pytest -m "not full" $(IN_PARALLEL)
+	$(BIN)/pytest -m "not full" $(IN_PARALLEL) -n 3
 
 # Needs the programs that .ci/run installs. Three brokers and their workers need both cores.
 test-full: setup .tools/smollm.gguf .tools/console/.installed .tools/apicurio/.installed

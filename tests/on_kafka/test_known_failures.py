@@ -16,6 +16,7 @@ from callmesh import CallFailed, Service
 from callmesh.kafka.cluster import Cluster
 from callmesh.kafka.connection import Connection
 from callmesh.settings import Settings
+from callmesh.storage.storage import Storage
 from on_kafka.rig import until
 from on_kafka.services import act, agents
 
@@ -32,7 +33,9 @@ def grow(rig, name, partitions):
 
 def test_a_worker_knows_of_a_service_that_registered_while_it_was_starting(rig):
     settings = Settings(brokers=rig.brokers, namespace=rig.namespace, partitions=1)
-    starting, other = (Connection(each, settings, None) for each in (Service("late"), agents))
+    starting, other = (
+        Connection(each, settings, Storage(settings), None) for each in (Service("late"), agents)
+    )
     other.register()
     starting.register()
     assert starting.directory.is_served(act.name)
@@ -49,7 +52,7 @@ def test_a_new_service_has_its_history_though_a_broker_has_not_heard_of_it(rig, 
 
     monkeypatch.setattr(Cluster, "describe", lagging)
     settings = Settings(brokers=rig.brokers, namespace=rig.namespace, partitions=1)
-    connection = Connection(agents, settings, None)
+    connection = Connection(agents, settings, Storage(settings), None)
     connection.registry.close()
     connection.flush()
     assert connection.has_history

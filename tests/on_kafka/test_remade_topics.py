@@ -18,6 +18,7 @@ from callmesh.kafka.topic_ids import TopicIds
 from callmesh.protocol.records import Place, Record, TopicChanged
 from callmesh.protocol.registry import InputOrigin
 from callmesh.settings import Settings
+from callmesh.storage.storage import Storage
 from on_kafka.rig import until
 from on_kafka.test_stragglers import Interrupted
 
@@ -112,7 +113,7 @@ class Intake:
         service = Service("intake")
         service.workflow(Capability("take", str, str), input=Topic("{namespace}.tickets"))(take)
         settings = Settings(brokers=rig.brokers, namespace=rig.namespace, partitions=1)
-        self.rig, self.connection = rig, Connection(service, settings, None)
+        self.rig, self.connection = rig, Connection(service, settings, Storage(settings), None)
         self.committer = self.connection.first_committer
         self.input = Place(rig.topic("tickets"), 0)
         self.fence = Place(self.connection.topic("replies"), 0)

@@ -14,6 +14,7 @@ from callmesh.kafka.sender import Receipt
 from callmesh.kafka.stragglers import Stragglers
 from callmesh.protocol.records import Place, Record
 from callmesh.settings import Settings
+from callmesh.storage.storage import Storage
 from on_kafka.proxy import END_TXN, TXN_OFFSET_COMMIT, Proxy
 from on_kafka.rig import until
 
@@ -39,7 +40,7 @@ class Writer:
     def __init__(self, rig, proxy):
         settings = Settings(brokers=proxy.address, namespace=rig.namespace, partitions=1)
         self.proxy = proxy
-        self.connection = Connection(Service("writer"), settings, None)
+        self.connection = Connection(Service("writer"), settings, Storage(settings), None)
         self.committer = self.connection.first_committer
         self.place = Place(self.connection.topic("replies"), 0)
         with closing(self.connection.clients.member()) as consumer:
