@@ -48,6 +48,11 @@ def test_a_record_opens_with_the_cipher_and_the_layout_that_the_manual_gives(sto
     )
 
 
+def test_no_nonce_is_used_twice_by_one_process_or_by_two(settings):
+    ciphers, record = [Storage(settings).cipher for _ in range(2)], Record(STATE, 0, b"id", b"{}")
+    assert len({each.seal(record).value[29:41] for each in ciphers * 500}) == 1000
+
+
 @pytest.mark.parametrize("topic", ["callmesh.registry", "callmesh.results", "other.desk.replies"])
 def test_only_our_own_topics_values_are_encrypted(storage, topic):
     record = Record(topic, 0, b"id", b"text", [("a", b"b")])

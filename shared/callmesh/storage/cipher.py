@@ -9,6 +9,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 
 from callmesh.errors import SetupError
 from callmesh.protocol.blobs import REFERENCE
@@ -34,6 +35,7 @@ _FLAGS, _KEY_ID = len(SEALED), slice(len(SEALED) + 1, len(SEALED) + 1 + ID_LENGT
 _HEAD_BYTES = _KEY_ID.stop
 _LENGTH = struct.Struct(">i")
 _MAX_WAITING = 1000
+_MAX_TOPICS = 4096
 _REFERENCE = REFERENCE.encode()
 
 
@@ -49,9 +51,9 @@ class Cipher:
         self._ring = ring
         self._data_keys = data_keys
         self._room = threading.Semaphore(_MAX_WAITING)
-        self._shared = {
-            *(topics.events, topics.client_replies, topics.dlq, topics.handled, topics.audit)
-        }
+        self._dlq = topics.dlq
+        self._is_ours = lru_cache(_MAX_TOPICS)(partial(_is_ours, topics))
+        self._usual_head = _head(0, ring.current.id) if ring else b""
 
     # Writing.
 
@@ -59,11 +61,11 @@ class Cipher:
         topic, partition, key, value, headers, _, _ = record
         if not self.is_on:
             return record
-        if self._data_keys and headers and topic != self._topics.dlq:
+        if self._data_keys and headers and topic != self._dlq:
             headers = [header for header in headers if header[0] not in NEVER_WRITTEN]
         if not self._is_ours(topic):
             return record._replace(headers=headers)
-        if topic == self._topics.dlq:  # its key and its headers may be a user's too
+        if topic == self._dlq:  # its key and its headers may be a user's too
             data_key = data_key_of(value) or data_key_in(record)
             try:
                 sealed = self._seal(_packed(record), b"", data_key, _IS_PACKED)
@@ -75,6 +77,8 @@ class Cipher:
         return Record(topic, partition, key, self.seal_value(key or b"", value), headers)
 
     def seal_value(self, key: bytes, value: bytes) -> bytes:
+        if self._ring and not self._data_keys and _REFERENCE not in value:  # the shortest way
+            return self._usual_head + self._ring.current.encrypt(value, self._usual_head + key)
         return self._seal(value, key, data_key_of(value), 0)
 
     def keys_to_seal(self, values: Iterable[bytes | None]) -> set[str]:
@@ -87,13 +91,13 @@ class Cipher:
         flags |= _NAMES_BLOBS * (_REFERENCE in clear)
         if data_key and self._data_keys:
             key = self._data_keys.get(data_key)
-            head = b"%b%c%b" % (SEALED, flags | _UNDER_DATA_KEY, data_key.encode())
+            head = _head(flags | _UNDER_DATA_KEY, data_key)
             remains = None if flags & _IS_PACKED else remains_of(clear)
             kept = self._seal(remains, context, None, 0) if remains else b""
             body = key.encrypt(clear, head + context) if key else b""
             return b"".join((head, _LENGTH.pack(len(kept)), kept, body))
         key = self._the_ring().current
-        head = b"%b%c%b" % (SEALED, flags, key.id.encode())
+        head = _head(flags, key.id)
         return head + key.encrypt(clear, head + context)
 
     # Reading.
@@ -146,7 +150,8 @@ class Cipher:
             return record
 
     def _open(self, record: Record, value: bytes) -> Record:
-        ring, (flags, key_id) = self._the_ring(), _head_of(value)
+        ring, is_usual = self._the_ring(), value.startswith(self._usual_head)
+        flags, key_id = (0, ring.current.id) if is_usual else _head_of(value)
         key: Key | None
         if flags & _UNDER_DATA_KEY:
             body_at = _HEAD_BYTES + _LENGTH.size + _LENGTH.unpack_from(value, _HEAD_BYTES)[0]
@@ -175,9 +180,6 @@ class Cipher:
     def _as_outdated(self, record: Record) -> Record:
         is_row = record.topic.endswith((".state", ".history")) and self._is_ours(record.topic)
         return record._replace(headers=[(OUTDATED_HEADER, b"")]) if is_row else record
-
-    def _is_ours(self, topic: str) -> bool:
-        return topic in self._shared or self._topics.split(topic) is not None
 
     def _the_ring(self) -> Ring:
         if self._ring is None:
@@ -208,6 +210,15 @@ def may_name_blobs(value: bytes) -> bool:
     if value.startswith(SEALED) and len(value) > _FLAGS:
         return bool(value[_FLAGS] & _NAMES_BLOBS)
     return _REFERENCE in value
+
+
+def _is_ours(topics: Topics, topic: str) -> bool:
+    shared = topics.events, topics.client_replies, topics.dlq, topics.handled, topics.audit
+    return topic in shared or topics.split(topic) is not None
+
+
+def _head(flags: int, key_id: str) -> bytes:
+    return b"%b%c%b" % (SEALED, flags, key_id.encode())
 
 
 def _head_of(value: bytes) -> tuple[int, str]:

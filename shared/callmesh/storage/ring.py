@@ -1,11 +1,12 @@
 """The key ring: a file of keys, one of which encrypts all that is written now.
 
-The cipher is AES-256-GCM-SIV (RFC 8452). With plain GCM, random nonces would be safe for only 2^32
-records under a key, which a busy mesh writes in days.
+The cipher is AES-256-GCM-SIV (RFC 8452). Many processes share a key and cannot agree on nonces. One
+that repeats, as after a fork, gives plain GCM's key away. Here it shows only that two values match.
 """
 
 import base64
 import hmac
+import itertools
 import json
 import os
 import secrets
@@ -29,7 +30,7 @@ class Altered(Exception):
 
 
 class Key:
-    __slots__ = ("_cipher", "id")
+    __slots__ = ("_cipher", "_nonces", "id")
 
     def __init__(self, key_id: str, secret: bytes) -> None:
         # Here, so that a mesh without encryption does not load the library.
@@ -37,9 +38,11 @@ class Key:
 
         self.id = key_id
         self._cipher = AESGCMSIV(secret)
+        # Counted from a random start. Asking the system for each would switch threads each time.
+        self._nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 
     def encrypt(self, clear: bytes, context: bytes) -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
+        nonce = next(self._nonces).to_bytes(_NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, clear, context)
 
     def decrypt(self, sealed: bytes, context: bytes) -> bytes:
