@@ -25,7 +25,7 @@ async def rate_of(brokers: str, mesh: str, case: measuring.Case, **settings: str
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1, 99))
+@click.option("--rounds", default=15, show_default=True, type=click.IntRange(1, 99))
 def main(rounds: int) -> None:
     use_defaults()
     os.environ["_JAVA_OPTIONS"] = "-XX:TieredStopAtLevel=4"  # as a deployed broker has it
