@@ -1,8 +1,13 @@
-"""What encryption costs triage-5 on six workers. The variants take turns, on one broker."""
+"""What encryption costs triage-5 on six workers.
+
+A shared machine's speed drifts by more than that within a minute. So the variants' meshes all stay
+up, on one broker, and take many short turns. Each is compared with the turn beside it.
+"""
 
 import os
 import statistics
 import tempfile
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import click
@@ -15,41 +20,51 @@ from callmesh.storage.ring import RingFile
 
 _MOST_COST = 0.15
 _OFF, _ON = "off", "with a key ring"
-_JVM_WARM_UP = measuring.Case(256, seconds=90)
+_TURN = measuring.CASES["busy"]._replace(seconds=5)
+_JVM_WARM_UP = _TURN._replace(seconds=30)
+
+Variants = dict[str, tuple[str, dict[str, str]]]  # a mesh, and its settings
 
 
-async def rate_of(brokers: str, mesh: str, case: measuring.Case, **settings: str) -> float:
-    async with on_callmesh.runtime(mesh, brokers, **settings) as submit:
-        await measuring.drive(submit, measuring.WARM_UP)
-        return (await measuring.measure(submit, case, None))["per_second"]
+async def rates_in_turns(brokers: str, variants: Variants, rounds: int) -> dict[str, list[float]]:
+    rates: dict[str, list[float]] = {name: [] for name in variants}
+    async with AsyncExitStack() as stack:
+        turns = [
+            (name, await stack.enter_async_context(on_callmesh.runtime(mesh, brokers, **settings)))
+            for name, (mesh, settings) in variants.items()
+        ]
+        for _, submit in turns:
+            await measuring.drive(submit, _JVM_WARM_UP)
+        for number in range(1, rounds + 1):
+            for name, submit in turns:
+                rates[name].append((await measuring.measure(submit, _TURN, None))["per_second"])
+                click.echo(f"Round {number}, {name}: {rates[name][-1]:.0f} a second", err=True)
+            turns.reverse()
+    return rates
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=15, show_default=True, type=click.IntRange(1, 99))
+@click.option("--rounds", default=20, show_default=True, type=click.IntRange(2, 99))
 def main(rounds: int) -> None:
     use_defaults()
     os.environ["_JAVA_OPTIONS"] = "-XX:TieredStopAtLevel=4"  # as a deployed broker has it
     with LocalBroker() as broker, tempfile.TemporaryDirectory() as folder:
         RingFile.new().write(ring := Path(folder, "ring.json"))
         erasable = {"keys": str(ring), "blobs": Path(folder, "blobs").as_uri()}
-        variants = {
-            _OFF: ("six_default", {}),
+        variants: Variants = {
             _ON: ("six_default", {"keys": str(ring)}),
+            _OFF: ("six_default", {}),
             "with a subject too": ("six_with_subject", erasable),
         }
-        uvloop.run(rate_of(broker.address, "six_default", _JVM_WARM_UP))
-        rates: dict[str, list[float]] = {name: [] for name in variants}
-        for number in range(1, rounds + 1):
-            for name, (mesh, settings) in variants.items():
-                busy = measuring.CASES["busy"]
-                rates[name].append(uvloop.run(rate_of(broker.address, mesh, busy, **settings)))
-                click.echo(f"Round {number}, {name}: {rates[name][-1]:.0f} a second", err=True)
-    medians = {name: statistics.median(each) for name, each in rates.items()}
-    costs = {name: 1 - median / medians[_OFF] for name, median in medians.items()}
+        rates = uvloop.run(rates_in_turns(broker.address, variants, rounds))
+    plain, costs = rates.pop(_OFF), {}
+    click.echo(f"{_OFF}: {statistics.median(plain):.0f} tickets a second")
     for name, each in rates.items():
-        spread = f"{min(each):.0f} to {max(each):.0f}"
+        of_rounds = (1 - rate / beside for rate, beside in zip(each, plain, strict=True))
+        low, costs[name], high = statistics.quantiles(of_rounds)
         click.echo(
-            f"{name}: {medians[name]:.0f} tickets a second ({spread}), {costs[name]:.0%} less"
+            f"{name}: {statistics.median(each):.0f} tickets a second, "
+            f"{costs[name]:.0%} less (quartiles {low:.0%} to {high:.0%})"
         )
     if costs[_ON] > _MOST_COST:
         raise SystemExit(f"MISSED: encryption may cost at most {_MOST_COST:.0%}")
