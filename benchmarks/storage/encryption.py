@@ -51,7 +51,7 @@ def main(rounds: int) -> None:
     with LocalBroker() as broker, tempfile.TemporaryDirectory() as folder:
         RingFile.new().write(ring := Path(folder, "ring.json"))
         erasable = {"keys": str(ring), "blobs": Path(folder, "blobs").as_uri()}
-        variants: Variants = {
+        variants: Variants = {  # off is in the middle, so that its turn is beside both others
             _ON: ("six_default", {"keys": str(ring)}),
             _OFF: ("six_default", {}),
             "with a subject too": ("six_with_subject", erasable),

@@ -97,9 +97,20 @@ class Topics:
     def is_reply_topic(self, topic: str) -> bool:
         return _is_reply_topic(self.namespace, topic)
 
+    def is_encryptable(self, topic: str) -> bool:
+        """Whether it is one of the namespace's own topics, other than the registry."""
+        return _is_encryptable(self.namespace, topic)
+
 
 @lru_cache(maxsize=1024)
 def _is_reply_topic(namespace: str, topic: str) -> bool:
     topics = Topics(namespace)
     parts = topics.split(topic)
     return parts[1] == "replies" if parts else topic == topics.client_replies
+
+
+@lru_cache(maxsize=1024)
+def _is_encryptable(namespace: str, topic: str) -> bool:
+    topics = Topics(namespace)
+    shared = topics.events, topics.client_replies, topics.dlq, topics.handled, topics.audit
+    return topic in shared or topics.split(topic) is not None

@@ -9,7 +9,6 @@ import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
 
 from callmesh.errors import SetupError
 from callmesh.protocol.blobs import REFERENCE
@@ -35,7 +34,6 @@ _FLAGS, _KEY_ID = len(SEALED), slice(len(SEALED) + 1, len(SEALED) + 1 + ID_LENGT
 _HEAD_BYTES = _KEY_ID.stop
 _LENGTH = struct.Struct(">i")
 _MAX_WAITING = 1000
-_MAX_TOPICS = 4096
 _REFERENCE = REFERENCE.encode()
 
 
@@ -48,12 +46,10 @@ class Cipher:
     def __init__(self, topics: Topics, ring: Ring | None, data_keys: DataKeys | None) -> None:
         self.is_on = ring is not None
         self._topics = topics
+        self._is_ours = topics.is_encryptable
         self._ring = ring
         self._data_keys = data_keys
         self._room = threading.Semaphore(_MAX_WAITING)
-        self._dlq = topics.dlq
-        self._is_ours = lru_cache(_MAX_TOPICS)(partial(_is_ours, topics))
-        self._usual_head = _head(0, ring.current.id) if ring else b""
 
     # Writing.
 
@@ -61,11 +57,11 @@ class Cipher:
         topic, partition, key, value, headers, _, _ = record
         if not self.is_on:
             return record
-        if self._data_keys and headers and topic != self._dlq:
+        if self._data_keys and headers and topic != self._topics.dlq:
             headers = [header for header in headers if header[0] not in NEVER_WRITTEN]
         if not self._is_ours(topic):
             return record._replace(headers=headers)
-        if topic == self._dlq:  # its key and its headers may be a user's too
+        if topic == self._topics.dlq:  # its key and its headers may be a user's too
             data_key = data_key_of(value) or data_key_in(record)
             try:
                 sealed = self._seal(_packed(record), b"", data_key, _IS_PACKED)
@@ -77,8 +73,6 @@ class Cipher:
         return Record(topic, partition, key, self.seal_value(key or b"", value), headers)
 
     def seal_value(self, key: bytes, value: bytes) -> bytes:
-        if self._ring and not self._data_keys and _REFERENCE not in value:  # the shortest way
-            return self._usual_head + self._ring.current.encrypt(value, self._usual_head + key)
         return self._seal(value, key, data_key_of(value), 0)
 
     def keys_to_seal(self, values: Iterable[bytes | None]) -> set[str]:
@@ -91,13 +85,13 @@ class Cipher:
         flags |= _NAMES_BLOBS * (_REFERENCE in clear)
         if data_key and self._data_keys:
             key = self._data_keys.get(data_key)
-            head = _head(flags | _UNDER_DATA_KEY, data_key)
+            head = b"%b%c%b" % (SEALED, flags | _UNDER_DATA_KEY, data_key.encode())
             remains = None if flags & _IS_PACKED else remains_of(clear)
             kept = self._seal(remains, context, None, 0) if remains else b""
             body = key.encrypt(clear, head + context) if key else b""
             return b"".join((head, _LENGTH.pack(len(kept)), kept, body))
         key = self._the_ring().current
-        head = _head(flags, key.id)
+        head = b"%b%c%b" % (SEALED, flags, key.id.encode())
         return head + key.encrypt(clear, head + context)
 
     # Reading.
@@ -150,8 +144,7 @@ class Cipher:
             return record
 
     def _open(self, record: Record, value: bytes) -> Record:
-        ring, is_usual = self._the_ring(), value.startswith(self._usual_head)
-        flags, key_id = (0, ring.current.id) if is_usual else _head_of(value)
+        ring, (flags, key_id) = self._the_ring(), _head_of(value)
         key: Key | None
         if flags & _UNDER_DATA_KEY:
             body_at = _HEAD_BYTES + _LENGTH.size + _LENGTH.unpack_from(value, _HEAD_BYTES)[0]
@@ -210,15 +203,6 @@ def may_name_blobs(value: bytes) -> bool:
     if value.startswith(SEALED) and len(value) > _FLAGS:
         return bool(value[_FLAGS] & _NAMES_BLOBS)
     return _REFERENCE in value
-
-
-def _is_ours(topics: Topics, topic: str) -> bool:
-    shared = topics.events, topics.client_replies, topics.dlq, topics.handled, topics.audit
-    return topic in shared or topics.split(topic) is not None
-
-
-def _head(flags: int, key_id: str) -> bytes:
-    return b"%b%c%b" % (SEALED, flags, key_id.encode())
 
 
 def _head_of(value: bytes) -> tuple[int, str]:

@@ -39,6 +39,7 @@ class Key:
         self.id = key_id
         self._cipher = AESGCMSIV(secret)
         # Counted from a random start. Asking the system for each would switch threads each time.
+        # The start's top bit is clear, so that the count never overflows.
         self._nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 
     def encrypt(self, clear: bytes, context: bytes) -> bytes:
