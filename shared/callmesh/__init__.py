@@ -15,6 +15,7 @@ from callmesh.errors import (
 
 if TYPE_CHECKING:
     from callmesh.agent_context import AgentContext, BatchContext
+    from callmesh.blocking_client import BlockingClient, BlockingHandle
     from callmesh.capability import Capability, Offer
     from callmesh.client import Client, Handle
     from callmesh.definitions import Resource, Topic
@@ -31,6 +32,8 @@ __all__ = [
     "AnswerRefused",
     "Answered",
     "BatchContext",
+    "BlockingClient",
+    "BlockingHandle",
     "BrokerUnreachable",
     "CallFailed",
     "CallOptions",
@@ -59,6 +62,8 @@ _HOMES = {
     "Allowance": "protocol.budget",
     "Answered": "workflow_context",
     "BatchContext": "agent_context",
+    "BlockingClient": "blocking_client",
+    "BlockingHandle": "blocking_client",
     "CallOptions": "workflow_context",
     "Capability": "capability",
     "Client": "client",
