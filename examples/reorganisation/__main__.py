@@ -40,14 +40,14 @@ def main(fail: list[str], fail_once: list[str], down: list[str], back_after: flo
         for trouble, names in ("fails", fail), ("fails-once", fail_once), ("down", down):
             for name in names:
                 switch(name, trouble).touch()
-        with workers() as brokers:
+        with workers(folder) as brokers:
             asyncio.run(move(brokers, down, back_after))
         for name, records in RECORDS.items():
             print(f"{name:10} {records.read()}")
 
 
 @contextmanager
-def workers() -> Iterator[str]:
+def workers(folder: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     print("Starting the workers", flush=True)
@@ -58,6 +58,8 @@ def workers() -> Iterator[str]:
         "dev",
         *WORKERS,
         f"--port={port}",
+        f"--data-dir={folder}/broker",
+        "--no-reload",
         "--partitions=1",
         "--console-port=0",
     ]

@@ -26,16 +26,48 @@ from callmesh.local.processes import LOOPBACK, Child, free_port, stop_all
 from callmesh.protocol.names import digest
 from callmesh.settings import Settings
 
+BLOBS = "blobs"  # within a data folder
 _GRACE_SECONDS = 5
+STOP_SECONDS = _GRACE_SECONDS + 5
 _START_SECONDS = 1800.0  # a lifespan may download or train a model
 _MAX_RESTARTS_A_MINUTE = 5
+
+
+class Restarts:
+    """Tells a program that has died now and then from one that keeps dying."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+
+    def allow_another(self) -> bool:
+        now = time.monotonic()
+        self._times = [*(at for at in self._times if now - at < 60), now]
+        return len(self._times) <= _MAX_RESTARTS_A_MINUTE
+
+
+class Heartbeats:
+    """Shows when a worker has begun to serve. It first makes the namespace's shared topics."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        provision.ensure(cluster, provision.shared_plans(cluster.settings))
+        self._reader = Reader(cluster, from_beginning(cluster, cluster.settings.topics.registry))
+        self._directory = Directory()
+
+    def poll(self, seconds: float) -> Mapping[str, float]:
+        """The time of each service's latest heartbeat."""
+        for record in self._reader.poll(seconds):
+            self._directory.apply(record)
+        return self._directory.heartbeats
+
+    def close(self) -> None:
+        self._reader.close()
 
 
 @dataclass
 class _Program:
     start: Callable[[], Child]
     child: Child
-    restarts: list[float] = field(default_factory=list)
+    restarts: Restarts = field(default_factory=Restarts)
 
 
 class Launcher:
@@ -43,11 +75,11 @@ class Launcher:
 
     def __init__(self, settings: Settings, say: Callable[[str], None], logs: Path | None = None):
         self.settings = settings
+        self.is_serving = False  # until then, a child that dies is not started again
         self._say = say
         self._logs = logs
         self._broker: LocalBroker | None = None
         self._programs: list[_Program] = []
-        self._serving = False
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -56,21 +88,32 @@ class Launcher:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:  # the broker goes last, so that workers can hand over
-            stop_all((program.child for program in self._programs), _GRACE_SECONDS + 5)
+            stop_all((program.child for program in self._programs), STOP_SECONDS)
 
-    def start_broker(self, port: int | None, data_dir: Path | None = None) -> None:
-        """With a port on which something already listens, that is taken to be the broker."""
-        if port and data_dir is None and _is_listening(port):
+    def start_broker(
+        self, port: int | None, data_dir: Path | None = None, stores: Path | None = None
+    ) -> None:
+        """With a port on which something already listens, that is taken to be the broker.
+
+        `stores` is for the workers' stores, unless the settings name a folder.
+        """
+        if port and data_dir is None and is_listening(port):
             self.settings = replace(self.settings, brokers=f"{LOOPBACK}:{port}")
             self._say(f"Using the broker that is already at {self.settings.brokers}")
             return
         self._say("Starting Kafka")
         self._broker = self._stack.enter_context(LocalBroker(port, data_dir))
         # A store is of no use once its broker has gone, and holds the tickets' text.
-        state_dir = self.settings.state_dir or self._stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="callmesh-state-", ignore_cleanup_errors=True)
+        state_dir = (
+            self.settings.state_dir
+            or stores
+            or self._stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="callmesh-state-", ignore_cleanup_errors=True)
+            )
         )
-        self.settings = replace(self.settings, brokers=self._broker.address, state_dir=state_dir)
+        self.settings = replace(
+            self.settings, brokers=self._broker.address, state_dir=str(state_dir)
+        )
 
     def keep_blobs_locally(self, data_dir: Path | None) -> str | None:
         """Unless a store is named. The folder lasts as the broker's data does. Returns its URL."""
@@ -80,7 +123,7 @@ class Launcher:
             mesh = digest(self.settings.brokers)[:8]
             folder = platformdirs.user_data_path("callmesh") / f"blobs-{mesh}"
         elif data_dir:
-            folder = data_dir.absolute() / "blobs"
+            folder = data_dir.absolute() / BLOBS
         else:
             temporary = tempfile.TemporaryDirectory(
                 prefix="callmesh-blobs-", ignore_cleanup_errors=True
@@ -96,9 +139,13 @@ class Launcher:
     def connect(self) -> Cluster:
         return Cluster(Clients(self.settings))
 
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """For a child: ours, with these settings and `env`."""
+        return {**os.environ, **self.settings.as_environment(), **env, "PYTHONHASHSEED": "0"}
+
     def start(self, name: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         """Runs `python ARGUMENTS`, with these settings in its environment."""
-        environment = {**os.environ, **self.settings.as_environment(), **env, "PYTHONHASHSEED": "0"}
+        environment = self.environment(env)
         log = self._logs and self._logs / f"{name}.log"
 
         def start() -> Child:
@@ -113,37 +160,31 @@ class Launcher:
 
         They cannot share a port for metrics, so they count up from `metrics_port`, or take any.
         """
-        cluster, began = self.connect(), time.time()
-        provision.ensure(cluster, provision.shared_plans(self.settings))
-        for number, (name, target) in enumerate(targets.items()):
-            command = ["-m", "callmesh", "worker", target, f"--grace={_GRACE_SECONDS}"]
-            command.append(f"--metrics-port={metrics_port and metrics_port + number}")
-            self.start(name, command, env)
-        waiting, directory = set(targets), Directory()
-        registry = from_beginning(cluster, self.settings.topics.registry)
-        with closing(Reader(cluster, registry)) as reader:
+        waiting, began = set(targets), time.time()
+        with closing(Heartbeats(self.connect())) as heartbeats:
+            for number, (name, target) in enumerate(targets.items()):
+                arguments = worker_arguments(target, metrics_port and metrics_port + number)
+                self.start(name, ["-m", "callmesh", *arguments], env)
             while waiting:
                 self.check()
                 if time.time() - began > _START_SECONDS:
                     raise SetupError(f"{min(waiting)} did not start in {_START_SECONDS:.0f} s")
-                for record in reader.poll():
-                    directory.apply(record)
-                waiting -= {name for name, at in directory.heartbeats.items() if at > began}
-        self._serving = True
+                waiting -= {name for name, at in heartbeats.poll(0.1).items() if at > began}
+        self.is_serving = True
 
     def start_console(self, port: int) -> str | None:
         """Its address, or None if it is not installed. A busy port gives way to a free one."""
         if not (find_spec("fastapi") and find_spec("ag_ui")):
             self._say("For the console, install callmesh[gateway]")
             return None
-        port = free_port() if _is_listening(port) else port
+        port = free_port() if is_listening(port) else port
         self.start("gateway", ["-m", "callmesh", "gateway", f"--port={port}", "--quiet"], {})
         self.wait_until_listening(port)
         return f"http://{LOOPBACK}:{port}"
 
     def wait_until_listening(self, port: int) -> None:
         began = time.monotonic()
-        while not _is_listening(port):
+        while not is_listening(port):
             self.check()
             if time.monotonic() - began > _START_SECONDS:
                 raise SetupError(f"nothing listened on port {port} in {_START_SECONDS:.0f} s")
@@ -157,9 +198,7 @@ class Launcher:
             child = program.child
             if (code := child.poll()) is None:
                 continue
-            now = time.monotonic()
-            program.restarts = [*(at for at in program.restarts if now - at < 60), now]
-            if not self._serving or code == 2 or len(program.restarts) > _MAX_RESTARTS_A_MINUTE:
+            if not self.is_serving or code == 2 or not program.restarts.allow_another():
                 last_words = child.log_tail(1) or "see above"
                 raise SetupError(f"{child.name} ended with exit code {code}: {last_words}")
             self._say(f"{child.name} ended with exit code {code}; starting it again")
@@ -169,6 +208,10 @@ class Launcher:
         while True:
             self.check()
             time.sleep(0.2)
+
+
+def worker_arguments(target: str, metrics_port: int) -> list[str]:
+    return ["worker", target, f"--grace={_GRACE_SECONDS}", f"--metrics-port={metrics_port}"]
 
 
 @contextmanager
@@ -185,6 +228,6 @@ def terminate_as_interrupt() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _is_listening(port: int) -> bool:
+def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((LOOPBACK, port)) == 0

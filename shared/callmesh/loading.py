@@ -1,6 +1,6 @@
 """Finds a service from `module:name`."""
 
-import importlib
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -13,19 +13,28 @@ def module_of(target: str) -> str:
     return path.removesuffix(".py").removeprefix("./").replace("/", ".")
 
 
-def load_service(target: str) -> Service:
-    """The module may be in the working directory, and may be written as a path."""
-    module_name, name = module_of(target), target.rpartition(":")[2]
-    if not name or not all(module_name.split(".")):
+def check_target(target: str) -> None:
+    """Raises for the mistakes that show without running any of the user's code."""
+    module_name = module_of(target)
+    if not target.rpartition(":")[2] or not all(module_name.split(".")):
         raise SetupError(f"{target!r} must be MODULE:SERVICE, such as app:supervisor")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
+    package = module_name.partition(".")[0]
+    if package not in sys.modules and not importlib.util.find_spec(package):
+        raise _no_module(module_name)
+
+
+def load_service(target: str) -> Service:
+    """The module may be in the working directory, and may be written as a path."""
+    check_target(target)
+    module_name, name = module_of(target), target.rpartition(":")[2]
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{module_name}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports is not
-        raise SetupError(f"no module {module_name} is installed, or in {here}") from None
+        raise _no_module(module_name) from None
     service = getattr(module, name, None)
     if not isinstance(service, Service):
         found = [name for name, value in vars(module).items() if isinstance(value, Service)]
@@ -34,3 +43,7 @@ def load_service(target: str) -> Service:
     if not (service._agents or service._workflows or service._resources):
         raise SetupError(f"service {service.name} has no agent or workflow")
     return service
+
+
+def _no_module(name: str) -> SetupError:
+    return SetupError(f"no module {name} is installed, or in {Path.cwd()}")

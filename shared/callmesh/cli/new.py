@@ -35,6 +35,7 @@ def new(name: str) -> None:
         for target, source in (sources | {"Dockerfile": "Dockerfile"}).items():
             text = files("callmesh.cli").joinpath("starter", f"{source}.txt").read_text()
             (folder / target).write_text(Template(text).substitute(name=name, module=module))
+        (folder / ".gitignore").write_text(".callmesh/\n__pycache__/\n")
     except OSError as error:
         raise SetupError(f"cannot write {folder}: {error.strerror}") from None
     say(f"Wrote {folder}/. Next:")

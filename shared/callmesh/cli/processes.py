@@ -102,7 +102,17 @@ def worker(
 @click.command()
 @click.argument("targets", metavar="MODULE:SERVICE...", nargs=-1, required=True)
 @options.port_option
-@options.data_dir_option
+@click.option(
+    "--data-dir",
+    type=click.Path(path_type=Path),
+    help="Keep the broker's data here.  [default: .callmesh]",
+)
+@click.option("--clean", is_flag=True, help="First delete the data that earlier starts kept.")
+@click.option(
+    "--reload/--no-reload",
+    default=True,
+    help="Reload a service when its files change.  [default: reload]",
+)
 @options.partitions_option
 @options.console_option
 @_metrics_host_option
@@ -113,30 +123,38 @@ def dev(
     settings: "Settings",
     port: int,
     data_dir: Path | None,
+    clean: bool,
+    reload: bool,
     console_port: int,
     metrics_host: str,
     metrics_port: int,
 ) -> None:
-    """Run a worker for each service, the console, and a broker unless you name one."""
-    from callmesh.launch import Launcher
-    from callmesh.loading import load_service
+    """Run a worker for each service, the console, and a broker unless you name one.
 
-    services = [load_service(target) for target in targets]
-    named = {service.name: target for service, target in zip(services, targets, strict=True)}
-    if metrics_port + len(named) - 1 > _MAX_PORT:
-        raise click.UsageError(f"--metrics-port must leave a port for each of {len(named)} workers")
+    It reloads a service when its files change, and keeps the broker's data between starts.
+    """
+    from callmesh.cli.dev.data import start_broker
+    from callmesh.cli.dev.workers import Workers
+    from callmesh.launch import Launcher
+    from callmesh.loading import check_target
+
+    targets = tuple(dict.fromkeys(targets))
+    for target in targets:
+        check_target(target)
+    if metrics_port + len(targets) - 1 > _MAX_PORT:
+        raise click.UsageError(
+            f"--metrics-port must leave a port for each of {len(targets)} workers"
+        )
     with Launcher(settings, say) as launcher:
-        if not settings.brokers_given:
-            launcher.start_broker(port, data_dir)
-        blobs = launcher.keep_blobs_locally(data_dir)
-        launcher.start_workers(named, {"CALLMESH_METRICS_HOST": metrics_host}, metrics_port)
-        if console_port and (address := launcher.start_console(console_port)):
-            say(f"The console is at {address}")
-        workflows = [name for service in services for name in service._workflows]
-        example = next(iter(workflows or services[0]._agents), "NAME")
-        flags = launcher.settings.as_flags()
-        if blobs:
-            uses = "values over 900 kB" + (", and subjects" if launcher.settings.keys else "")
-            say(f"For {uses}, a caller needs CALLMESH_BLOBS={blobs}")
-        say(f"Ready. In another terminal: callmesh call {example} JSON{flags}")
-        launcher.wait()
+        kept = start_broker(launcher, targets, port, data_dir, clean=clean)
+        blobs = launcher.keep_blobs_locally(kept)
+        with Workers(launcher, targets, (metrics_host, metrics_port), reloads=reload) as workers:
+            workers.start()
+            if console_port and (address := launcher.start_console(console_port)):
+                say(f"The console is at {address}")
+            if blobs:
+                uses = "values over 900 kB" + (", and subjects" if launcher.settings.keys else "")
+                say(f"For {uses}, a caller needs CALLMESH_BLOBS={blobs}")
+            flags = launcher.settings.as_flags()
+            say(f"Ready. In another terminal: callmesh call {workers.example} JSON{flags}")
+            workers.tend_forever()

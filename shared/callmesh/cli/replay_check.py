@@ -1,6 +1,7 @@
 """`callmesh replay-check`."""
 
 import sys
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import click
@@ -9,6 +10,9 @@ from callmesh.cli import options
 from callmesh.cli.output import EXIT_FAILED, EXIT_USAGE, counted, fail, plain, print_rows, say
 
 if TYPE_CHECKING:
+    from callmesh.kafka.inspector import Inspector
+    from callmesh.protocol.rows import RunRow
+    from callmesh.service import Service
     from callmesh.settings import Settings
 
 
@@ -22,18 +26,12 @@ def replay_check(target: str, settings: "Settings", output: str) -> None:
     Lists the runs that it would park or misread, and exits with 1 if there are any.
     """
     options.fix_hash_seed()
-    from callmesh.core.workflow.replay import check_open_runs
     from callmesh.loading import load_service
 
     service, mesh = load_service(target), options.inspector(settings)
     if service.name not in mesh.services():
         fail(f"service {service.name} has no state in namespace {settings.namespace}", EXIT_USAGE)
-    directory, blobs = mesh.directory(), mesh.cluster.clients.storage.blobs
-    checks = [
-        check
-        for rows in mesh.tables([service.name], journals=True).values()
-        for check in check_open_runs(service, rows, directory, blobs.read if blobs else None)
-    ]
+    checks = replay_open_runs(service, mesh, mesh.tables([service.name], journals=True).values())
     problems = [
         {"run_id": row.request.call_id, "capability": row.request.capability, "problem": problem}
         for row, problem in checks
@@ -46,3 +44,17 @@ def replay_check(target: str, settings: "Settings", output: str) -> None:
         print_rows(problems, output, {}, "")
     say(f"Replayed {counted(len(checks), 'open run')}; {len(problems):,} would be parked.")
     sys.exit(EXIT_FAILED if problems else 0)
+
+
+def replay_open_runs(
+    service: "Service", mesh: "Inspector", tables: Iterable[Mapping[str, bytes]]
+) -> list[tuple["RunRow", str | None]]:
+    """Each open run in the service's tables, and why the code does not fit it."""
+    from callmesh.core.workflow.replay import check_open_runs
+
+    directory, blobs = mesh.directory(), mesh.cluster.clients.storage.blobs
+    return [
+        check
+        for rows in tables
+        for check in check_open_runs(service, rows, directory, blobs.read if blobs else None)
+    ]

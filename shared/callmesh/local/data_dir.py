@@ -4,10 +4,11 @@ import base64
 import fcntl
 import json
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from callmesh.errors import SetupError
@@ -15,8 +16,13 @@ from callmesh.local.properties import LOG_DIR
 
 _FORMAT = 1
 _MARKER = "callmesh-broker.json"
+_TRASH = "callmesh-trash"
 _HARMLESS = {".DS_Store", "lost+found"}
 _ORPHAN_WAIT_SECONDS = 10.0
+
+
+class _InUse(SetupError):
+    pass
 
 
 @contextmanager
@@ -31,13 +37,44 @@ def claim(folder: Path, id_if_new: str | None = None) -> Iterator[str]:
             cluster_id = _cluster_id(folder, id_if_new or new_cluster_id())
             _wait_for_orphan(folder)
         except BlockingIOError:
-            raise SetupError(
+            raise _InUse(
                 f"the data folder {folder} is in use by another broker: stop it, or choose another"
             ) from None
         except OSError as error:
             cause = "it is a file" if folder.is_file() else error.strerror
             raise SetupError(f"cannot keep the broker's data in {folder}: {cause}") from error
         yield cluster_id
+
+
+def has_data(folder: Path) -> bool:
+    return (folder / _MARKER).exists() and (folder / LOG_DIR).exists()
+
+
+def is_in_use(folder: Path) -> bool:
+    """It waits for a broker whose launcher was killed to end."""
+    if not os.path.exists(folder / _MARKER):  # noqa: PTH110
+        return False
+    try:
+        with claim(folder):
+            return False
+    except _InUse:
+        return True
+
+
+def empty(folder: Path, *others: str) -> None:
+    """Deletes the broker's topics, and the `others` that were kept beside them, and nothing else.
+
+    It refuses a folder that is not a broker's, or is in use.
+    """
+    trash = folder / _TRASH
+    with claim(folder):
+        # Moved first, since Kafka would open what was left of a deletion that was cut short.
+        batch = trash / uuid.uuid4().hex
+        batch.mkdir(parents=True)
+        for name in LOG_DIR, *others:
+            with suppress(FileNotFoundError):
+                (folder / name).rename(batch / name)
+        shutil.rmtree(trash)
 
 
 def _cluster_id(folder: Path, id_if_new: str) -> str:

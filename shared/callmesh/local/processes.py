@@ -30,6 +30,7 @@ class Child:
 
     `env` is the whole environment, as in `subprocess`. Output is appended to `log`, or inherited.
     `scratch` is a folder to remove if the launcher dies while the program runs.
+    The program inherits the descriptors in `pass_fds`.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Child:
         log: Path | None = None,
         cwd: Path | None = None,
         scratch: Path | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self.name = name
         self._log = log
@@ -50,7 +52,9 @@ class Child:
         lifeline, self._lifeline = os.pipe()
         self._report, report = os.pipe()
         try:
-            self._guardian = self._start_guardian(argv, env, cwd, scratch, (lifeline, report))
+            self._guardian = self._start_guardian(
+                argv, env, cwd, scratch, (lifeline, report), pass_fds
+            )
         except OSError as error:
             self._close_pipes()
             raise SetupError(f"cannot start {name}: {error}") from error
@@ -119,6 +123,7 @@ class Child:
         cwd: Path | None,
         scratch: Path | None,
         pipes: tuple[int, int],
+        pass_fds: Sequence[int],
     ) -> subprocess.Popen[bytes]:
         with ExitStack() as handed_over:
             for descriptor in pipes:
@@ -135,7 +140,7 @@ class Child:
                 stderr=output,
                 env=env,
                 cwd=cwd,
-                pass_fds=pipes,
+                pass_fds=(*pipes, *pass_fds),
                 start_new_session=True,
             )
 
