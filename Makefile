@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale bench-steps bench-storage demo test test-examples test-full test-newest simulate chaos chaos-controls chaos-storage drills drills-long-calls lint lint-console schemas lock
+.PHONY: setup bench bench-scale bench-steps bench-storage demo test test-examples test-full test-install test-newest simulate chaos chaos-controls chaos-storage drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -38,6 +38,10 @@ test: setup
 test-full: setup .tools/smollm.gguf .tools/console/.installed .tools/apicurio/.installed
 	$(BIN)/pytest -m full $(IN_PARALLEL) --ignore tests/chaos
 	$(BIN)/pytest -m full tests/chaos
+
+# The README of the last commit, installed from a wheel and from git. It needs kcat.
+test-install: setup
+	$(BIN)/pytest --durations 0 tests/deploy/install_check.py
 
 # CHECKOUTS is a folder with clones of langgraph, pydantic-ai and openai-agents-python.
 test-examples: setup
