@@ -46,6 +46,7 @@ class BlockingClient:
     ) -> None:
         self._unconnected = Client(brokers=brokers, namespace=namespace, properties=properties)
         self._thread: ClientThread | None = None
+        self._stop_thread: Callable[[], object] = lambda: None
         # By process, since a fork can copy a lock while another thread holds it.
         self._locks: dict[int, threading.RLock] = {}
 
@@ -60,8 +61,7 @@ class BlockingClient:
         """Threads that are waiting get a `RuntimeError`. Their calls go on in the mesh."""
         with self._lock:
             thread, self._thread = self._thread, None
-            if thread is not None:
-                self._finalizer()
+            self._stop_thread()
         if thread is not None:
             thread.close()
 
@@ -130,14 +130,13 @@ class BlockingClient:
 
     def _usable_thread(self) -> ClientThread:
         with self._lock:
-            if self._thread is not None and not self._thread.is_usable:
-                self._finalizer()
-                self._thread = None
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_usable:
+                self._stop_thread()
                 thread = ClientThread(self._unconnected._settings)
                 # A client that is dropped without `close` must not leave its threads running.
-                self._finalizer = weakref.finalize(self, thread.stop)
-                self._thread = thread
+                finalizer = weakref.finalize(self, thread.stop)
+                finalizer.atexit = False  # the program's own exit handlers may still call
+                self._thread, self._stop_thread = thread, finalizer
             return self._thread
 
 

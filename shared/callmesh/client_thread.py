@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from callmesh import forks
 from callmesh.client import Client
+from callmesh.errors import SetupError
 from callmesh.settings import Settings
 
 T = TypeVar("T")
@@ -19,14 +21,15 @@ _CLOSED = "the client was closed; get the call again with client.handle"
 _FORKED = "this began before the process forked: begin it again, as with handle.events()"
 
 _running: set["ClientThread"] = set()
+_is_exiting = False
 
 
 class ClientThread:
     """Connects at once, in the background. It serves one process, and connects only once."""
 
     def __init__(self, settings: Settings) -> None:
+        _check_threads()
         forks.check_store(settings)
-        forks.guard()
         self.client = Client._from(settings)
         self._pid = os.getpid()
         self._loop = _Loop()
@@ -49,7 +52,15 @@ class ClientThread:
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Does it on the loop, with the caller's context variables. Ctrl-C cancels it."""
+        try:
+            return self._wait_for(work)
+        except RuntimeError:
+            # A daemon thread that the program's exit has woken should end without a traceback.
+            if _is_exiting and threading.current_thread().daemon:
+                raise SystemExit from None
+            raise
 
+    def _wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
         async def awaited() -> T:
             return await work()
 
@@ -133,10 +144,21 @@ class _Loop(asyncio.SelectorEventLoop):
         return asyncio.wrap_future(future, loop=self)
 
 
+def _check_threads() -> None:
+    """On greenlets, librdkafka's polls never yield, and the whole process would freeze."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        raise SetupError(
+            "BlockingClient needs real threads, and gevent has replaced them: run gunicorn with "
+            "--threads in place of --worker-class gevent, or call through the gateway's HTTP API"
+        )
+
+
 @atexit.register
 def _close_all() -> None:
     """Or librdkafka's threads would run on while the process frees what they use."""
-    threads = list(_running)
+    global _is_exiting
+    _is_exiting, threads = True, list(_running)
     for thread in threads:
         thread.stop()
     with suppress(KeyboardInterrupt):

@@ -10,7 +10,6 @@ import gc
 import os
 import sys
 import threading
-from functools import cache
 
 from callmesh.errors import SetupError
 from callmesh.kafka.cluster import Cluster
@@ -25,19 +24,13 @@ _inherited: dict[int, list[object]] = {}
 _is_store_inherited = False
 
 
-@cache
-def guard() -> None:
-    """Call it before connecting. Until then, a fork costs nothing."""
-    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_disown)
-
-
 def check_store(settings: Settings) -> None:
     """obstore starts one pool of threads for the whole process, and never a second."""
     if settings.blobs and _is_store_inherited:
         raise SetupError(
-            f"this process was forked from one that had used the blob store {settings.blobs}, "
-            "whose library hangs after a fork: make the first call after the fork, or fork "
-            'nothing (gunicorn without --preload, multiprocessing with "spawn")'
+            "this process was forked from one that had used a blob store, or imported obstore, "
+            "which hangs after a fork: make no call before the fork, or run gunicorn without "
+            '--preload and multiprocessing with "spawn"'
         )
 
 
@@ -62,3 +55,6 @@ def _disown() -> None:
     _is_store_inherited = "obstore" in sys.modules  # which a bucket imports on first use
     leak(list(_inherited.values()))
     _inherited.clear()
+
+
+os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_disown)
