@@ -78,7 +78,7 @@ class Worker:
         self._restarts = int(os.environ.pop(_RESTARTS, 0))
         self._monitor = Monitor(service, settings.namespace, metrics_address, self._restarts)
         self._began = time.monotonic()
-        self._stopping = False
+        self._stop_signals = 0
         self._failing = threading.Lock()
 
     def run(self) -> NoReturn:
@@ -139,9 +139,10 @@ class Worker:
         _exit(0)
 
     def _on_stop_signal(self, stop: asyncio.Event) -> None:
-        if self._stopping:
-            self._grace = 0  # asked twice
-        self._stopping = True
+        """A second signal ends the grace period, and a third the wait for handlers to unwind."""
+        self._stop_signals += 1
+        if self._stop_signals > 1:
+            self._grace = 0
         stop.set()
 
     async def _drain(self, app: WorkerApp, host: Host) -> None:
@@ -159,8 +160,9 @@ class Worker:
         await app.group.leave()
         await _until(lambda: not host.core.has_leases or is_over())
         last_words = host.give_up()
-        if tasks := host.handlers.tasks:
-            await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_UNWIND_SECONDS):
+                await _until(lambda: not host.handlers.tasks or self._stop_signals > 2)
         try:
             await asyncio.to_thread(host.connection.sender.send_and_wait, last_words)
         except (BrokerUnreachable, SetupError) as error:
@@ -177,9 +179,9 @@ class Worker:
         if isinstance(error, StoreDamaged):
             self._slot.discard()
         expected = isinstance(error, _EXPECTED)
-        action = "stopping" if self._stopping else "starting afresh"
+        action = "stopping" if self._stop_signals else "starting afresh"
         log.error("%s: %s", action, cause_of(error), exc_info=None if expected else error)
-        if self._stopping:
+        if self._stop_signals:
             _exit(1)
         healthy = time.monotonic() - self._began > _HEALTHY_SECONDS
         os.environ[_RESTARTS] = str(1 if healthy else self._restarts + 1)

@@ -21,8 +21,9 @@ from callmesh.cli.output import EXIT_USAGE, say
 from callmesh.errors import SetupError
 from callmesh.launch import Restarts, worker_arguments
 
-# After this, running handlers are stopped, and their calls run again on the new code.
-_FINISH_SECONDS = 0.3
+# Between signals to the old worker. The second stops its handlers, whose calls then run again on
+# the new code. The third ends its wait for those in threads, which cannot be stopped.
+_SIGNAL_SECONDS = 0.3
 # A worker that is killed keeps its partitions until its session times out, so it is a last resort.
 _STOP_SECONDS = 5.0
 
@@ -46,7 +47,7 @@ class Reloader:
         self._checker: Process | None = None
         self._starting_since: float | None = None  # by the clock that heartbeats use
         self._stopping_since: float | None = None
-        self._is_hurried = False
+        self._signalled_at = 0.0
         self._edited_at: float | None = None
         self._failure: Failed | None = None
 
@@ -109,7 +110,7 @@ class Reloader:
                         say(f"{self._name}: it loads, and is the code that already serves")
                     self._edited_at = self._failure = None
                 else:
-                    self._stopping_since, self._is_hurried = time.monotonic(), False
+                    self._stopping_since = self._signalled_at = time.monotonic()
                     self._worker.child.terminate()
 
     def _drop_candidate(self, candidate: Process) -> None:
@@ -151,13 +152,13 @@ class Reloader:
             if not (was_asked or self._candidate):
                 self._on_death(code, had_served=had_served)
         elif self._stopping_since is not None:
-            waited = time.monotonic() - self._stopping_since
-            if waited > _STOP_SECONDS:
+            now = time.monotonic()
+            if now - self._stopping_since > _STOP_SECONDS:
                 say(f"{self._name}: the old worker does not stop, and is killed")
                 worker.child.kill()
-            elif waited > _FINISH_SECONDS and not self._is_hurried:
-                self._is_hurried = True
-                worker.child.terminate()  # a second signal ends its grace period
+            elif now - self._signalled_at > _SIGNAL_SECONDS:
+                self._signalled_at = now
+                worker.child.terminate()
         elif self._starting_since and heartbeats.get(self._name, 0) > self._starting_since:
             self._on_serving()
 
