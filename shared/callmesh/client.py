@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext, suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
@@ -16,7 +17,7 @@ from callmesh.call_blobs import CallBlobs
 from callmesh.capability import Capability, as_capability
 from callmesh.core import outside
 from callmesh.core.state.directory import Directory
-from callmesh.errors import AnswerRefused, CallFailed
+from callmesh.errors import AnswerRefused, CallFailed, SetupError
 from callmesh.kafka import provision
 from callmesh.kafka.clients import Clients
 from callmesh.kafka.cluster import Cluster
@@ -24,20 +25,25 @@ from callmesh.kafka.encryption import check_as_client, check_ring, check_store
 from callmesh.kafka.inspector import Inspector, Located, events_of
 from callmesh.kafka.reader import BEGINNING, Follower, Reader, read_all
 from callmesh.kafka.sender import Sender
+from callmesh.protocol.base import NEEDS_FORMAT_2
 from callmesh.protocol.big import Big
 from callmesh.protocol.events import Event
 from callmesh.protocol.headers import ReplyAddress, trace_headers
 from callmesh.protocol.messages import (
-    Answer,
+    Addressed,
+    AnswerTo,
     Cancel,
     Failure,
     Outcome,
     PauseRun,
+    QueryRun,
     Reply,
     Request,
+    Signal,
     Steering,
     decode_message,
 )
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.records import Headers, Place, Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
@@ -52,6 +58,7 @@ log = logging.getLogger("callmesh.client")
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+T = TypeVar("T")
 
 # The service enforces a deadline, and says more about it than we can. This is for when it is down.
 _DEADLINE_MARGIN_SECONDS = 2.0
@@ -59,7 +66,10 @@ _QUEUE_WAIT_SECONDS = 0.05
 # How long to look for an ended call's last event, which retention may have taken.
 _LAST_EVENT_SECONDS = 15.0
 # After this, a sweep may have taken a request's data key, so its run's own must be looked up.
-_OWN_KEY_SECONDS = 3600.0
+# And a keyed workflow's entry forgets in the end where it has sent a run.
+_PLACE_KNOWN_SECONDS = 3600.0
+# Between two askings of a query: at first, and at most.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 2.0
 
 
 class Client:
@@ -121,6 +131,9 @@ class Client:
         id: str | None = ...,
         timeout: float | None = ...,
         retry: Retry | None = ...,
+        priority: Priority | None = ...,
+        delay: float | None = ...,
+        at: datetime | None = ...,
     ) -> Out: ...
 
     @overload
@@ -132,6 +145,9 @@ class Client:
         id: str | None = ...,
         timeout: float | None = ...,
         retry: Retry | None = ...,
+        priority: Priority | None = ...,
+        delay: float | None = ...,
+        at: datetime | None = ...,
     ) -> Any: ...
 
     async def call(
@@ -142,10 +158,15 @@ class Client:
         id: str | None = None,  # noqa: A002
         timeout: float | None = DEFAULT_TIMEOUT,
         retry: Retry | None = None,
+        priority: Priority | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> Any:
         """Starts a call, and returns its output or raises `CallFailed`."""
         typed = as_capability(capability)
-        handle = await self.start(typed, value, id=id, timeout=timeout, retry=retry)
+        handle = await self.start(
+            typed, value, id=id, timeout=timeout, retry=retry, priority=priority, delay=delay, at=at
+        )
         return await handle.result()
 
     @overload
@@ -157,6 +178,9 @@ class Client:
         id: str | None = ...,
         timeout: float | None = ...,
         retry: Retry | None = ...,
+        priority: Priority | None = ...,
+        delay: float | None = ...,
+        at: datetime | None = ...,
     ) -> "Handle[Out]": ...
 
     @overload
@@ -168,6 +192,9 @@ class Client:
         id: str | None = ...,
         timeout: float | None = ...,
         retry: Retry | None = ...,
+        priority: Priority | None = ...,
+        delay: float | None = ...,
+        at: datetime | None = ...,
     ) -> "Handle[Any]": ...
 
     async def start(
@@ -178,22 +205,38 @@ class Client:
         id: str | None = None,  # noqa: A002
         timeout: float | None = None,
         retry: Retry | None = None,
+        priority: Priority | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> "Handle[Any]":
         """Returns once Kafka has the request. It waits for a capability that nobody offers yet.
 
         Within the duplicate window, the same `id` gives the first call's outcome, whatever the
-        input. `timeout` bounds the whole call, in seconds. `retry` applies to an agent.
+        input. `timeout` bounds the whole call, in seconds. `retry` applies to an agent. With
+        `delay`, in seconds, or `at`, it begins later, and `timeout` counts from then.
         """
         self._check_open()
         typed, now = as_capability(capability), time.time()
         has_store = self._storage.blobs is not None
-        request = outside.new_request(typed, value, id, timeout, retry, now, has_store=has_store)
+        request = outside.new_request(
+            typed,
+            value,
+            id,
+            timeout,
+            retry,
+            now,
+            has_store=has_store,
+            priority=priority,
+            delay=delay,
+            at=at,
+        )
         server = await self._server_of(request)
         check_as_client(self._directory, self._storage)
+        if request.not_before is not None:
+            self._check_format(typed.name, "a call that is put off")
         if (server.has_subject and self._has_data_keys) or isinstance(request.input, Big):
             await self._store_for(request, server)
-        reply = self._waiting.setdefault((typed.name, request.call_id), self._loop.create_future())
-        self._called.add(typed.name)
+        reply = self._expect(typed.name, request.call_id)
         address = ReplyAddress(
             topic=self._replies.topic,
             partition=self._replies.partition,
@@ -247,7 +290,8 @@ class Client:
             view = await asyncio.to_thread(self._find_question, question)
         else:
             view = question._view
-        record, reply = self._prepare_answer(view, outside.new_answer(view.row, value, by, comment))
+        answer = outside.new_answer(view.row, value, by, comment)
+        record, reply = self._prepare_command(view.service, view.partition, answer)
         await self._send(record)
         if failure := (await asyncio.shield(reply)).failure:
             raise AnswerRefused(failure.message)
@@ -278,14 +322,21 @@ class Client:
                 may_have_happened=False,
             ) from None
 
-    def _prepare_answer(
-        self, view: QuestionView, answer: Answer
+    def _prepare_command(
+        self, service: str, partition: int, message: Addressed
     ) -> tuple[Record, asyncio.Future[Outcome]]:
-        reply = self._waiting[answer.capability, answer.call_id] = self._loop.create_future()
-        self._called.add(answer.capability)
         address = ReplyAddress(topic=self._replies.topic, partition=self._replies.partition)
-        topics = self._settings.topics
-        return outside.control_record(topics, view.service, view.partition, answer, address), reply
+        record = outside.control_record(self._settings.topics, service, partition, message, address)
+        return record, self._expect(message.capability, message.call_id)
+
+    def _expect(self, capability: str, reply_id: str) -> asyncio.Future[Outcome]:
+        self._called.add(capability)
+        return self._waiting.setdefault((capability, reply_id), self._loop.create_future())
+
+    def _check_format(self, capability: str, what: str) -> None:
+        """A worker of the first release would pass over what it does not know."""
+        if (server := self._directory.find(capability)) and not server.has_history:
+            raise SetupError(f"service {server.service}: {what} {NEEDS_FORMAT_2}")
 
     def _find_question(self, question_id: str) -> QuestionView:
         with suppress(AnswerRefused):
@@ -413,6 +464,7 @@ class Handle(Generic[Out]):
         self._deadline: float | None = None
         self._began: float | None = None
         self._located_at = time.time()
+        self._locating = asyncio.Lock()
 
     async def result(self, *, timeout: float | None = None) -> Out:
         """The output, or `CallFailed`. Past `timeout` seconds, `TimeoutError`: the call goes on."""
@@ -456,16 +508,84 @@ class Handle(Generic[Out]):
     async def signal(self, name: str, value: Any = None) -> None:
         """Sends a value to the run's `ctx.receive(name, ...)`."""
         place = await self._locate()
+        await self._steer(self._new_signal(place, name, value))
+
+    @overload
+    async def ask(
+        self, name: str, value: Any, answer_type: type[T], *, timeout: float | None = ...
+    ) -> T: ...
+
+    @overload
+    async def ask(
+        self, name: str, value: Any = ..., answer_type: Any = ..., *, timeout: float | None = ...
+    ) -> Any: ...
+
+    async def ask(
+        self, name: str, value: Any = None, answer_type: Any = Any, *, timeout: float | None = None
+    ) -> Any:
+        """Sends a signal, and returns the run's answer to it, or raises `CallFailed`.
+
+        Past `timeout` seconds it raises `TimeoutError`, and the signal still reaches the run.
+        """
+        async with asyncio.timeout(timeout):
+            place = await self._locate()
+            signal = self._new_signal(place, name, value)
+            signal.answer_to = self._answer_to(place, "an answer to a signal")
+            reply = self._client._expect(place.capability, signal.answer_to.id)
+            await self._steer(signal)
+            outcome = await asyncio.shield(reply)
+        return outside.answer_in(outcome, place.capability, self.id, answer_type)
+
+    @overload
+    async def query(
+        self, name: str | None, answer_type: type[T], *, timeout: float | None = ...
+    ) -> T: ...
+
+    @overload
+    async def query(
+        self, name: str | None = ..., answer_type: Any = ..., *, timeout: float | None = ...
+    ) -> Any: ...
+
+    async def query(
+        self, name: str | None = None, answer_type: Any = Any, *, timeout: float | None = 30.0
+    ) -> Any:
+        """What the run's `ctx.on_query(name, ...)` gives now. With no name, a dict of them all.
+
+        It waits for a run that has yet to begin, and past `timeout` raises `TimeoutError`.
+        """
+        why, pause = "no worker has answered", _FIRST_PAUSE_SECONDS
+        try:
+            async with asyncio.timeout(timeout):
+                place = await self._locate()
+                answer_to = self._answer_to(place, "a query")
+                query = outside.new_query(place.capability, self.id, name, answer_to)
+                while (failure := (reply := await self._put(query)).failure) and failure.retryable:
+                    why, pause = failure.message, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                    await asyncio.sleep(pause)
+        except TimeoutError:
+            raise TimeoutError(f"run {self.id} gave no answer in {timeout:g} s: {why}") from None
+        return outside.answer_in(reply, place.capability, self.id, answer_type)
+
+    async def _put(self, query: QueryRun) -> Outcome:
+        """Until some reply comes. No partition answers for a keyed run that none has read yet."""
+        reply = self._client._expect(query.capability, query.answer_to.id)
+        while not reply.done():
+            await self._steer(query)
+            await asyncio.wait([reply], timeout=_LONGEST_PAUSE_SECONDS)
+        return reply.result()
+
+    def _new_signal(self, place: Located, name: str, value: Any) -> Signal:
         has_store = self._client._storage.blobs is not None
-        signal = outside.new_signal(place.capability, self.id, name, value, has_store=has_store)
-        await self._steer(place, signal)
+        return outside.new_signal(place.capability, self.id, name, value, has_store=has_store)
+
+    def _answer_to(self, place: Located, what: str) -> AnswerTo:
+        self._client._check_format(place.capability, what)
+        return AnswerTo(id=outside.new_id(), partition=self._client._replies.partition)
 
     async def cancel(self, reason: str = "cancelled by the caller") -> None:
         """Cancels the call and all below it. A workflow's `finally` blocks still run."""
         place = await self._locate()
-        await self._steer(
-            place, Cancel(capability=place.capability, call_id=self.id, reason=reason)
-        )
+        await self._steer(Cancel(capability=place.capability, call_id=self.id, reason=reason))
 
     async def pause(self) -> None:
         """Stops the run and the runs below it from going on. Calls that are out still end."""
@@ -477,30 +597,40 @@ class Handle(Generic[Out]):
     async def _set_paused(self, paused: bool) -> None:
         place = await self._locate()
         message = PauseRun(capability=place.capability, call_id=self.id, paused=paused)
-        await self._steer(place, message)
+        await self._steer(message)
 
     @property
     def _has_ended(self) -> bool:
         view = self._place.view if self._place else None
         return bool((self._reply and self._reply.done()) or (view and view.row.outcome))
 
-    async def _steer(self, place: Located, message: Steering) -> None:
+    async def _steer(self, message: Steering) -> None:
         self._client._check_open()
-        if place.data_key and time.time() - self._located_at > _OWN_KEY_SECONDS:
-            self._place, self._located_at = None, time.time()
-            place = await self._locate()
+        place = await self._locate(to_steer=True)
         topics, message.data_key = self._client._settings.topics, place.data_key
         await outside.save_value(message, self._client._storage.blobs)
         await self._client._send(
             outside.control_record(topics, place.service, place.partition, message)
         )
 
-    async def _locate(self) -> Located:
-        if self._place is None:
-            self._client._check_open()
-            name = self._capability.name if self._capability else None
-            self._place = await asyncio.to_thread(self._client._inspector.locate, self.id, name)
-        return self._place
+    async def _locate(self, *, to_steer: bool = False) -> Located:
+        """One at a time, or signals that are sent together could overtake each other."""
+        async with self._locating:
+            is_old = to_steer and time.time() - self._located_at > _PLACE_KNOWN_SECONDS
+            if self._place is None or is_old:
+                self._client._check_open()
+                self._place, self._located_at = await self._look_up(self._place), time.time()
+            return self._place
+
+    async def _look_up(self, known: Located | None) -> Located:
+        name = self._capability.name if self._capability else None
+        name = known.capability if known else name
+        try:
+            return await asyncio.to_thread(self._client._inspector.locate, self.id, name)
+        except LookupError:
+            if known is None or known.data_key:
+                raise
+            return known  # its workers may be down, and this login unable to read their topics
 
     async def _outcome(self) -> Outcome:
         if self._reply is None:

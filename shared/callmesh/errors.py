@@ -51,6 +51,7 @@ class CallFailed(Exception):
     - `denied`: a person refused to approve it
     - `deadlock`: it waited for a key whose holder waited for it
     - `cancelled`: someone cancelled the callee
+    - `ended`: the run has ended, or continued as new, without answering a signal or a query
 
     `may_have_happened` is false only when the handler is known not to have done its work.
     """

@@ -39,7 +39,7 @@ class OperatorClient:
         self, view: QuestionView, answer: Answer
     ) -> tuple[Record, asyncio.Future[Outcome]]:
         """The record to send, and the worker's reply to come."""
-        return self.client._prepare_answer(view, answer)
+        return self.client._prepare_command(view.service, view.partition, answer)
 
 
 def last_heard(directory: Directory) -> dict[str, float]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from callmesh.capability import Capability
 from callmesh.definitions import Topic
 from callmesh.protocol.base import Usage
 from callmesh.protocol.messages import Request
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import Delayed
 from callmesh.protocol.value_types import ValueType
@@ -18,6 +19,8 @@ class RunningWorkflow(Protocol):
     seed: str
     memory: dict[str, Any]
     usage: Usage
+    is_long: bool
+    queries: dict[str, Callable[[], Any]]
 
     @property
     def now(self) -> float: ...
@@ -33,10 +36,17 @@ class RunningWorkflow(Protocol):
         retry: Retry,
         fallbacks: list[str],
         on_delay: Callable[[Delayed], object] | None,
+        priority: Priority | None,
     ) -> Any: ...
 
     def detach(
-        self, capability: Capability[Any, Any], value: Any, call_id: str | None, retry: Retry
+        self,
+        capability: Capability[Any, Any],
+        value: Any,
+        call_id: str | None,
+        retry: Retry,
+        priority: Priority | None,
+        not_before: float | None,
     ) -> str: ...
 
     def cancel_detached(self, capability: str, call_id: str, reason: str) -> None: ...
@@ -53,7 +63,13 @@ class RunningWorkflow(Protocol):
         self, amounts: Usage, seconds: float | None, share: float | None, *, lifts: bool = False
     ) -> AbstractContextManager[None]: ...
 
-    async def receive(self, name: str, wanted: ValueType[Any]) -> Any: ...
+    async def receive(self, name: str, wanted: ValueType[Any]) -> tuple[Any, str | None]: ...
+
+    def answer(self, ask_id: str | None, value: Any) -> None: ...
+
+    def refuse(self, ask_id: str | None, kind: str, why: str) -> None: ...
+
+    def continue_as_new(self, value: Any) -> NoReturn: ...
 
     async def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Any: ...
 

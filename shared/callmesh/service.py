@@ -19,7 +19,9 @@ from callmesh.definitions import (
 )
 from callmesh.protocol.budget import Reserve
 from callmesh.protocol.names import check_name
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.registry import Registration
+from callmesh.protocol.schedule import Missed, Overlap, Schedule, new_schedule
 from callmesh.workflow_context import WorkflowContext
 
 In = TypeVar("In")
@@ -64,6 +66,7 @@ class Service:
         self._agents: dict[str, AgentDefinition] = {}
         self._workflows: dict[str, dict[int, WorkflowDefinition]] = {}
         self._latest: dict[str, WorkflowDefinition] = {}  # the highest version of each
+        self._schedules: dict[str, Schedule] = {}
         self._resources: list[Resource[Any]] = []
         # Makes an agent for a remote capability that was registered to this service.
         self._adopt: Callable[[Registration], AgentDefinition] | None = None
@@ -185,6 +188,48 @@ class Service:
             return handler
 
         return declare
+
+    def schedule(
+        self,
+        name: str,
+        capability: Capability[In, Any],
+        value: In,
+        *,
+        every: float | None = None,
+        cron: str | None = None,
+        timezone: str = "UTC",
+        overlap: Overlap = "allow",
+        missed: Missed = "once",
+        priority: Priority | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Calls one of this service's capabilities `every` so many seconds, or by `cron`.
+
+        At a tick while the last call is still open, `overlap` allows another, skips the tick, or
+        has it wait. Ticks that are over five minutes late are `missed`: they get one call between
+        them, or all get one, or none does. `timeout` is for each call.
+        """
+        if name in self._schedules:
+            raise ValueError(f"service {self.name} already has a schedule {name}")
+        if self._definition(capability.name) is None:
+            raise ValueError(
+                f"service {self.name} has no handler for {capability.name}: "
+                f"declare that before schedule {name}"
+            )
+        written = capability._encode_input(value, has_store=False)
+        self._schedules[name] = new_schedule(
+            name,
+            capability=capability.name,
+            input=written.data,
+            secrets=capability._secrets,
+            every=every,
+            cron=cron,
+            timezone=timezone,
+            overlap=overlap,
+            missed=missed,
+            priority=priority,
+            timeout=timeout,
+        )
 
     def _agent_decorator(
         self,

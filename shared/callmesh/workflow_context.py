@@ -7,10 +7,10 @@ import uuid
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Generic, Literal, NoReturn, TypedDict, TypeVar, Unpack, cast, overload
 
 from callmesh.capability import Capability, Offer, as_capability
 from callmesh.definitions import Topic
@@ -18,6 +18,7 @@ from callmesh.errors import CallFailed
 from callmesh.protocol.budget import check_amount
 from callmesh.protocol.limits import MAX_FALLBACKS
 from callmesh.protocol.names import check_name
+from callmesh.protocol.priority import Priority, priority_or_none
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import Delayed
 from callmesh.protocol.value_types import ValueType, type_for
@@ -37,6 +38,7 @@ DEFAULT_TIMEOUT = DefaultTimeout(3600.0)
 DEFAULT_RETRY = Retry()
 _NO_DEFAULT: Any = object()
 _MAX_REASON_BYTES = 500
+_MAX_DELAY_SECONDS = 10**9
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,22 @@ class Answered(Generic[T]):
     comment: str | None = None
 
 
+@dataclass(frozen=True)
+class Received(Generic[T]):
+    """A signal whose sender may be waiting in `handle.ask`. Only the first answer is sent."""
+
+    value: T
+    _instance: RunningWorkflow = field(repr=False)
+    _ask_id: str | None = field(repr=False)
+
+    def reply(self, answer: Any = None) -> None:
+        self._instance.answer(self._ask_id, answer)
+
+    def refuse(self, reason: str) -> None:
+        """The sender gets `CallFailed`, with the kind `terminal`. The run goes on."""
+        self._instance.refuse(self._ask_id, "terminal", str(reason))
+
+
 class CallOptions(TypedDict, total=False):
     """The keywords of `ctx.call`, for code that passes them on."""
 
@@ -63,6 +81,7 @@ class CallOptions(TypedDict, total=False):
     retry: Retry
     fallback: Sequence[Capability[Any, Any] | str]
     on_delay: Callable[[Delay], object] | None
+    priority: Priority | None
 
 
 class WorkflowContext:
@@ -86,6 +105,11 @@ class WorkflowContext:
     def usage(self) -> dict[str, float]:
         """The `tokens` and `usd` that this run's ended calls have reported."""
         return dict(self._instance.usage)
+
+    @property
+    def should_continue_as_new(self) -> bool:
+        """True once the journal has 1,000 entries or 16 MB, which is well within its limits."""
+        return self._instance.is_long
 
     @property
     def _key(self) -> str | None:
@@ -130,6 +154,7 @@ class WorkflowContext:
         retry: Retry = ...,
         fallback: Sequence[Capability[In, Out] | str] = ...,
         on_delay: Callable[[Delay], object] | None = ...,
+        priority: Priority | None = ...,
     ) -> Out: ...
 
     @overload
@@ -142,6 +167,7 @@ class WorkflowContext:
         retry: Retry = ...,
         fallback: Sequence[Capability[Any, Any] | str] = ...,
         on_delay: Callable[[Delay], object] | None = ...,
+        priority: Priority | None = ...,
     ) -> Any: ...
 
     async def call(
@@ -153,6 +179,7 @@ class WorkflowContext:
         retry: Retry = DEFAULT_RETRY,
         fallback: Sequence[Capability[Any, Any] | str] = (),
         on_delay: Callable[[Delay], object] | None = None,
+        priority: Priority | None = None,
     ) -> Any:
         """Calls a capability, and returns its output or raises `CallFailed`.
 
@@ -161,7 +188,7 @@ class WorkflowContext:
         as for a person. The call moves on to the next `fallback`, with fresh attempts, when its
         attempts run out, its circuit breaker is open, or nobody serves it. `on_delay` is called
         once if the callee turns out to be down, and the call goes on. Cancelling the wait cancels
-        the callee.
+        the callee. `priority` is by default the run's own.
         """
         check_timeout(timeout)
         _check_retry(retry)
@@ -171,7 +198,8 @@ class WorkflowContext:
         names = [as_capability(other).name for other in others]
         tell = None if on_delay is None else lambda entry: on_delay(_delay(entry))
         typed = as_capability(capability)
-        return await self._instance.call(typed, value, timeout, retry, names, tell)
+        priority = priority_or_none(priority)
+        return await self._instance.call(typed, value, timeout, retry, names, tell, priority)
 
     @overload
     def start(
@@ -192,6 +220,9 @@ class WorkflowContext:
         detach: Literal[True],
         id: str | None = ...,
         retry: Retry = ...,
+        priority: Priority | None = ...,
+        delay: float | None = ...,
+        at: datetime | None = ...,
     ) -> str: ...
 
     def start(
@@ -205,7 +236,8 @@ class WorkflowContext:
         """Makes a call without waiting, and returns its task. The run's end cancels it.
 
         With `detach`, it returns the call's id instead. That call outlives the run, as if a client
-        had made it: it has no timeout, and is outside the run's budgets.
+        had made it: it has no timeout, and is outside the run's budgets. It can be put off, by
+        `delay` seconds or until `at`.
         """
         typed = as_capability(capability)
         if detach:
@@ -219,12 +251,16 @@ class WorkflowContext:
         *,
         id: str | None = None,  # noqa: A002
         retry: Retry = DEFAULT_RETRY,
+        priority: Priority | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> str:
         _check_retry(retry)
         if retry.on_exhausted == "hold":
             raise ValueError("a detached call cannot be held; its dead letter can be redriven")
         call_id = None if id is None else check_id("an id", id)
-        return self._instance.detach(capability, value, call_id, retry)
+        priority, not_before = priority_or_none(priority), start_time(delay, at, self._instance.now)
+        return self._instance.detach(capability, value, call_id, retry, priority, not_before)
 
     def cancel(
         self,
@@ -351,17 +387,56 @@ class WorkflowContext:
         return [Offer(**offer) for offer in await self._instance.catalog(patterns)]
 
     @overload
-    async def receive(self, name: str, value_type: type[T]) -> T: ...
+    async def receive(
+        self, name: str, value_type: type[T], *, with_reply: Literal[False] = ...
+    ) -> T: ...
 
     @overload
-    async def receive(self, name: str, value_type: Any = ...) -> Any: ...
+    async def receive(
+        self, name: str, value_type: type[T], *, with_reply: Literal[True]
+    ) -> Received[T]: ...
 
-    async def receive(self, name: str, value_type: Any = Any) -> Any:
+    @overload
+    async def receive(self, name: str, value_type: Any = ..., *, with_reply: bool = ...) -> Any: ...
+
+    async def receive(self, name: str, value_type: Any = Any, *, with_reply: bool = False) -> Any:
         """Waits for the next signal of that name, which may have come already.
 
         A signal that does not fit the type is passed over, with a progress event that says why.
+        With `with_reply`, it returns a `Received`. Without, a sender who asked is answered None.
         """
-        return await self._instance.receive(name, _checked_type(value_type, "a signal"))
+        value, ask_id = await self._instance.receive(name, _checked_type(value_type, "a signal"))
+        if with_reply:
+            return Received(value, self._instance, ask_id)
+        if ask_id:
+            self._instance.answer(ask_id, None)
+        return value
+
+    def on_query(self, name: str, read: Callable[[], Any]) -> None:
+        """From now on, `handle.query(name)` gives what `read` returns. It must change nothing."""
+        if not callable(read):
+            raise TypeError(f"a query must be a function, such as lambda: total, not {read!r}")
+        self._instance.queries[check_id("a query's name", name)] = read
+
+    def continue_as_new(self, value: Any) -> NoReturn:
+        """Ends this code, and starts the newest version on `value`, with an empty journal.
+
+        The run keeps its id, its key, its callers, and the signals that it has not received.
+        """
+        self._instance.continue_as_new(value)
+
+
+def start_time(delay: float | None, at: datetime | None, now: float) -> float | None:
+    """None for at once."""
+    if at is not None:
+        if delay is not None:
+            raise ValueError("give either delay or at, and not both")
+        if not isinstance(at, datetime) or at.utcoffset() is None:
+            raise ValueError(f"at must be a datetime with a time zone, not {at!r}")
+        delay = max(at.timestamp() - now, 0)
+    if delay is not None and not 0 <= delay <= _MAX_DELAY_SECONDS:
+        raise ValueError(f"a call can be put off by 0 to 1e9 seconds, and not by {delay!r}")
+    return now + delay if delay else None
 
 
 def check_timeout(timeout: float | None) -> None:

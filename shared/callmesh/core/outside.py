@@ -2,26 +2,44 @@
 
 import uuid
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, TypeVar
 
 from callmesh.call_blobs import CallBlobs
-from callmesh.capability import Capability
+from callmesh.capability import Capability, as_capability
 from callmesh.errors import AnswerRefused, CallFailed
 from callmesh.protocol.any_size import read_any_size, write_any_size
 from callmesh.protocol.big import Big
 from callmesh.protocol.blobs import BlobLost, BlobStore, is_reference
 from callmesh.protocol.headers import ReplyAddress
-from callmesh.protocol.messages import Addressed, Answer, Failure, Outcome, Request, Signal
+from callmesh.protocol.messages import (
+    Addressed,
+    Answer,
+    AnswerTo,
+    Failure,
+    Outcome,
+    QueryRun,
+    Request,
+    ScheduleAction,
+    ScheduleCommand,
+    Signal,
+)
 from callmesh.protocol.names import Topics
+from callmesh.protocol.priority import Priority, priority_or_none
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import QuestionRow
-from callmesh.protocol.value_types import ANY, ValueType, encode_untyped, holds_a_secret
+from callmesh.protocol.schedule import Schedule
+from callmesh.protocol.value_types import ANY, ValueType, encode_untyped, holds_a_secret, type_for
 from callmesh.protocol.values import BadValue, Json, check_id
-from callmesh.workflow_context import check_timeout
+from callmesh.workflow_context import check_timeout, start_time
 
 Out = TypeVar("Out")
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:24]
 
 
 def new_request(
@@ -33,14 +51,18 @@ def new_request(
     now: float,
     *,
     has_store: bool = False,
+    priority: Priority | None = None,
+    delay: float | None = None,
+    at: datetime | None = None,
 ) -> Request:
     """With a store, call `save_value` before it is sent."""
     check_timeout(timeout)
+    not_before = start_time(delay, at, now)
     if retry is not None and retry.on_exhausted == "hold":
         raise ValueError(
             "only a workflow can hold a call; a client's call can be redriven as it is"
         )
-    call_id = uuid.uuid4().hex[:24] if call_id is None else check_id("an id", call_id)
+    call_id = new_id() if call_id is None else check_id("an id", call_id)
     try:
         written = capability._encode_input(value, has_store=has_store)
     except BadValue as error:
@@ -48,8 +70,10 @@ def new_request(
     request = Request(
         capability=capability.name,
         call_id=call_id,
-        deadline=None if timeout is None else now + timeout,
+        deadline=None if timeout is None else (not_before or now) + timeout,
         retry=retry,
+        priority=priority_or_none(priority),
+        not_before=not_before,
         secrets=capability._secrets,
     )
     if isinstance(written, Big):
@@ -85,6 +109,11 @@ def new_signal(
         value=written if isinstance(written, Big) else written.data,
         secret=holds_a_secret(value) or None,
     )
+
+
+def new_query(capability: str, run_id: str, name: str | None, answer_to: AnswerTo) -> QueryRun:
+    name = None if name is None else check_id("a query's name", name)
+    return QueryRun(capability=capability, call_id=run_id, name=name, answer_to=answer_to)
 
 
 async def save_value(message: Addressed, store: BlobStore | None) -> None:
@@ -130,11 +159,21 @@ def new_answer(question: QuestionRow, value: Any, by: str, comment: str | None) 
     return Answer(
         data_key=question.data_key,
         capability=question.asker.capability,
-        call_id=uuid.uuid4().hex[:24],
+        call_id=new_id(),
         question_id=question.id,
         value=data,
         by=check_id("who answers", by),
         comment=comment or None,
+    )
+
+
+def new_command(schedule: Schedule, action: ScheduleAction) -> ScheduleCommand:
+    return ScheduleCommand(
+        capability=schedule.capability,
+        call_id=new_id(),
+        name=schedule.name,
+        action=action,
+        schedule=schedule if action == "add" else None,
     )
 
 
@@ -147,6 +186,15 @@ def control_record(
 ) -> Record:
     topic, headers = topics.of(service, "control"), address.request_headers() if address else ()
     return Record(topic, partition, message.call_id.encode(), message.encode(), headers)
+
+
+def answer_in(reply: Outcome, capability: str, run_id: str, answer_type: Any) -> Any:
+    """A run's answer to a signal or a query, or `CallFailed`."""
+
+    def read(_: ValueType[Any], given: Json, __: str) -> Any:
+        return type_for(answer_type).read(given, "the run's answer")
+
+    return output_of(as_capability(capability), run_id, reply, read)
 
 
 def output_of(

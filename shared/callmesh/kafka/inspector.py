@@ -35,6 +35,7 @@ from callmesh.views.letters import Letter, open_letters
 from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.redrive import Action, Plan, Planner
 from callmesh.views.runs import RunView
+from callmesh.views.schedules import ScheduleView, all_schedules
 
 # Workers' clocks may differ from ours.
 CLOCK_MARGIN_SECONDS = 300.0
@@ -104,6 +105,12 @@ class Inspector:
         tables = self.tables(self.services(), only=b"question/", history=closed_too)
         views = [view for home, rows in tables.items() for view in all_questions(*home, rows)]
         return sorted(views, key=lambda view: view.row.asked_at)
+
+    def schedules(self) -> list[ScheduleView]:
+        """By name."""
+        tables = self.tables(self.services(), only=b"schedule/")
+        views = (view for home, rows in tables.items() for view in all_schedules(*home, rows))
+        return sorted(views, key=lambda view: (view.name, view.service))
 
     def tables(
         self,

@@ -11,6 +11,7 @@ from callmesh.protocol.values import clip, clip_traceback
 # Raised only for a change that an older reader would misread. A new optional field is not one.
 # Each message and row carries the lowest version that can read it, so most still say 1.
 FORMAT_VERSION = 2
+NEEDS_FORMAT_2 = "needs format 2: run `callmesh topics provision --upgrade`"
 
 Id = Annotated[str, StringConstraints(min_length=1, max_length=MAX_ID_LENGTH)]
 Key = Annotated[str, StringConstraints(max_length=MAX_KEY_LENGTH)]

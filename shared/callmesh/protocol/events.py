@@ -21,8 +21,8 @@ class Event(Versioned):
     """One thing that happened to a call.
 
     `kind` is `called`, `started`, `progress`, `token`, `thinking`, `step`, `retrying`, `held`,
-    `parked`, `asked`, `answered`, `paused`, `resumed`, `ended`, `input`, `output` or `receipt`.
-    Skip kinds that you do not know: later releases add more.
+    `parked`, `asked`, `answered`, `paused`, `resumed`, `continued`, `ended`, `input`, `output` or
+    `receipt`. Skip kinds that you do not know: later releases add more.
     """
 
     type: Literal["event"] = "event"

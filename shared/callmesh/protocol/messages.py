@@ -3,7 +3,7 @@
 from collections.abc import Callable, Set
 from dataclasses import fields, replace
 from functools import cache
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import Field, TypeAdapter
 
@@ -32,8 +32,10 @@ from callmesh.protocol.limits import (
     MAX_RUNS_PER_QUERY,
     MAX_STEPS_PER_MESSAGE,
 )
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.records import CANNOT_BE_OPENED, SEALED
 from callmesh.protocol.retry import Retry
+from callmesh.protocol.schedule import Schedule, Scheduled, ScheduleName
 from callmesh.protocol.secrets import WHOLE_VALUE, SecretFields, hide, masked, redacted, secrets_in
 from callmesh.protocol.slotted import (
     Erasable,
@@ -45,6 +47,7 @@ from callmesh.protocol.slotted import (
     slotted,
 )
 from callmesh.protocol.steps import StepRow
+from callmesh.protocol.value_types import encode_untyped, holds_a_secret
 from callmesh.protocol.values import BadValue, Json, parse_value
 
 Status = Literal["completed", "failed", "cancelled"]
@@ -135,6 +138,9 @@ class Source(Part):
     )
     counted: bool = Field(default=False, description="Another partition has noted its offset")
     keyed: Literal[True] | None = Field(default=None, description="`run_id` is a keyed digest")
+    overtook: Count | None = Field(
+        default=None, description="Earlier records, from this offset on, may be yet to come"
+    )
 
 
 @slotted
@@ -198,6 +204,10 @@ class Request(Attempted):
         default=None, description="A run has started it, and its data key is that run's"
     )
     erased: Literal[True] | None = field(default=None, description="Its values are gone")
+    priority: Priority | None = None
+    tenant: Key | None = field(default=None, description="Set by the service, from `fair_by`")
+    not_before: Time | None = field(default=None, description="It does not begin until then")
+    schedule: Scheduled | None = None
     _json: Remembered = field(default=None, init=False)
 
     def encode(self) -> bytes:
@@ -237,12 +247,21 @@ class Request(Attempted):
             has_subject=self.has_subject,
             shares_key=self.shares_key,
             erased=self.erased,
+            priority=self.priority,
+            tenant=self.tenant,
+            not_before=self.not_before,
+            schedule=self.schedule,
         )
 
     @property
     def is_early(self) -> bool:
         """Whether the step that made it may never be committed."""
         return self.early_digest is not None and self.is_first_try
+
+    @property
+    def inherited_priority(self) -> Priority | None:
+        """For the calls that its run makes. None leaves it to a callee's `priority` function."""
+        return None if self.priority == "normal" else self.priority
 
     @property
     def home(self) -> str:
@@ -359,6 +378,24 @@ class Cancel(Steering):
         return is_reached and self.early_digest == request.early_digest
 
 
+class AnswerTo(Part):
+    """Asks for a reply with this id, on that partition of the clients' replies."""
+
+    id: Id
+    partition: Count
+
+
+class Response(NamedTuple):
+    """A run's answer to a signal or a query."""
+
+    data: Any
+    is_secret: bool = False
+
+
+def response_of(value: Any, what: str) -> Response:
+    return Response(encode_untyped(value, what), holds_a_secret(value))
+
+
 @checked
 class Signal(Steering):
     type: Literal["signal"] = "signal"
@@ -368,6 +405,17 @@ class Signal(Steering):
     copied: Literal[True] | None = field(
         default=None, description="Every partition has it, as its run's key was not known"
     )
+    answer_to: AnswerTo | None = None
+
+
+@checked
+class QueryRun(Steering):
+    """Asks a run's code for its state. A reply that is `retryable` means "ask again"."""
+
+    type: Literal["query_run"] = "query_run"
+    name: Id | None = field(default=None, description="Absent for all of the run's queries")
+    copied: Literal[True] | None = field(default=None, description="As in a signal")
+    answer_to: AnswerTo
 
 
 @checked
@@ -537,7 +585,21 @@ class Erase(Stored):
     data_keys: list[Digest] = field(max_length=MAX_KEYS_PER_ERASURE)
 
 
-AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe
+ScheduleAction = Literal["add", "remove", "pause", "resume", "run", "ended"]
+
+
+@checked
+class ScheduleCommand(Addressed):
+    """For the partition of its `name`. `call_id` is its own id, or else the call's that `ended`."""
+
+    type: Literal["schedule_command"] = "schedule_command"
+    name: ScheduleName
+    action: ScheduleAction
+    schedule: Schedule | None = field(default=None, description="To add")
+    status: Status | None = field(default=None, description="Of the call that ended")
+
+
+AnySteering = Cancel | Signal | RetryRun | PauseRun | DeadlockProbe | QueryRun
 # What may name work that has ended, and so may need the history.
 Deferrable = Request | Answer | AnySteering
 Message = (
@@ -554,6 +616,7 @@ Message = (
     | StepsTaken
     | Tick
     | Erase
+    | ScheduleCommand
 )
 
 
@@ -561,6 +624,8 @@ def secret_fields_in(message: Message | None) -> list[str]:
     """What a viewer must hide of the message's record."""
     if isinstance(message, Request) and message.secrets:
         return message.secrets.input
+    if isinstance(message, ScheduleCommand) and message.schedule and message.schedule.secrets:
+        return message.schedule.secrets.input
     is_secret = isinstance(message, Reply | Signal | Handback) and message.secret
     return [WHOLE_VALUE] if is_secret or isinstance(message, StepsTaken) else []
 

@@ -50,6 +50,9 @@ class Registration(Versioned):
     internal: Literal[True] | None = Field(
         default=None, description="Only one workflow of its service can call it"
     )
+    has_history: Literal[True] | None = Field(
+        default=None, description="The service is in format 2, which delays and queries need"
+    )
     description: str = ""
     input_schema: dict[str, Any] = Field(default_factory=dict)
     output_schema: dict[str, Any] = Field(default_factory=dict)

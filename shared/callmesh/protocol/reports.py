@@ -38,6 +38,17 @@ class Full(Part):
     holds_up_others: bool = Field(default=False, description="The requests topic is paused for it")
 
 
+class TenantLoad(Part):
+    """One tenant's work for a capability that has `fair_by`, in one worker."""
+
+    capability: str
+    tenant: str
+    running: int = Field(description="Handlers, or runs with calls out")
+    waiting: int = Field(description="In memory, on disk, and as far as it has read ahead in Kafka")
+    is_limited: bool = Field(default=False, description="By its own concurrency or rate, just now")
+    is_exact: bool = Field(default=True, description="If not, more are waiting")
+
+
 class Standing(Part):
     """What is open in one worker, on all its partitions."""
 
@@ -45,6 +56,7 @@ class Standing(Part):
     runs: dict[str, int] = Field(description="By status, with calls to agents from outside a run")
     unserved: dict[str, int] = Field(description="Calls, by the capability that nobody offers")
     full: list[Full]
+    tenants: list[TenantLoad] = Field(default_factory=list, description="The hundred busiest")
 
 
 class Report(Versioned):

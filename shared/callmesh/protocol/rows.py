@@ -15,17 +15,20 @@ from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.lifecycles import CallState
 from callmesh.protocol.messages import (
     Answer,
+    AnswerTo,
     Cancel,
     Deferrable,
     Failure,
     Outcome,
     Request,
     Signal,
+    Status,
     Turn,
 )
 from callmesh.protocol.names import Lane
 from callmesh.protocol.records import CANNOT_BE_OPENED, SEALED
 from callmesh.protocol.retry import Retry
+from callmesh.protocol.schedule import Schedule
 from callmesh.protocol.secrets import FieldNames
 from callmesh.protocol.slotted import Erasable, Remembered, Stored, checked, field, slotted
 from callmesh.protocol.steps import ConversationRow, StepRow
@@ -73,6 +76,9 @@ class Dormancy:
     queued: bool = field(default=False, description="It waits to begin, or for room to go on")
     unapproved: bool = False
     line: Line | None = field(default=None, description="Where it waits for room")
+    share: str | None = field(
+        default=None, description="`<priority>/<tenant>`, if it has a part of that line to itself"
+    )
     ready_at: Time | None = field(default=None, description="From when it is in that line")
     due_at: Time | None = field(default=None, description="Its earliest deadline")
 
@@ -139,7 +145,7 @@ class RunRow(WorkRow):
 
     type: Literal["run"] = "run"
     revision: int = 0
-    revised_at: Time | None = None
+    revised_at: Time | None = field(default=None, description="Of a retry, or the end of a delay")
     parked: str | None = field(
         default=None, description="Why the deployed code cannot go on with it"
     )
@@ -149,6 +155,7 @@ class RunRow(WorkRow):
     )
     recalled: Turn | None = field(default=None, description="The try that its caller cancelled")
     failed_at: int | None = field(default=None, description="The entry that a retry goes back to")
+    continued: int | None = field(default=None, description="How often it has continued as new")
 
     @property
     def tried_at(self) -> float:
@@ -160,6 +167,7 @@ class Start:
     kind: Literal["start"] = "start"
     version: int
     memory: dict[str, Any] = field(default_factory=dict)
+    usage: Usage | None = field(default=None, description="Before it continued as new")
 
 
 @slotted
@@ -198,6 +206,7 @@ class Signalled:
     kind: Literal["signal"] = "signal"
     name: str
     value: Any = None
+    ask_id: str | None = field(default=None, description="Its sender waits for an answer")
 
 
 @slotted
@@ -225,6 +234,9 @@ class Reaction:
     unread: list[str] | None = field(
         default=None, description="Hashes of what the workflow's types left out of its values"
     )
+    crowded: list[str] | None = field(
+        default=None, description="The names of which it has many signals yet to receive"
+    )
 
 
 @slotted
@@ -236,6 +248,9 @@ class EntryRow(Erasable):
     cause: Annotated[Cause, Field(discriminator="kind")]
     reaction: Reaction | None = field(
         default=None, description="Absent until the entry is delivered"
+    )
+    is_long: Literal[True] | None = field(
+        default=None, description="From here on, the workflow is told to continue as new"
     )
     starts: int = field(default=0, description="Deliveries that may have killed a worker")
     started_by: list[str] | None = field(default=None, description="The lives that `starts` counts")
@@ -454,6 +469,79 @@ class ErasureRow(Stored):
     type: Literal["erasure"] = "erasure"
 
 
+@slotted
+class AskRow(Stored):
+    """A signal in a journal, yet to be answered. Key: `ask/<capability>/<run id>/<its id>`."""
+
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["ask"] = "ask"
+    workflow: str
+    run_id: str
+    answer_to: AnswerTo
+
+
+@slotted
+class MailboxRow(Erasable):
+    """Signals that wait for room in a run's journal. Key: `mailbox/<capability>/<run id>`."""
+
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["mailbox"] = "mailbox"
+    workflow: str
+    run_id: str
+    names: dict[str, tuple[int, int]] = field(
+        default_factory=dict, description="For each, its first number, and the one after its last"
+    )
+    orders: int = field(default=0, description="The next signal's `order`")
+    size: int = field(default=0, description="Of its signals' rows")
+    give_up_at: Time | None = field(default=None, description="Set once its run has ended")
+
+    @property
+    def count(self) -> int:
+        return sum(end - first for first, end in self.names.values())
+
+
+@slotted
+class MailRow(Erasable):
+    """A signal in a mailbox. Key: `mail/<capability>/<run id>/<its name>/<number>`."""
+
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["mail"] = "mail"
+    order: int = field(description="Of its arrival, among all names")
+    signal: Signal
+
+
+@slotted
+class LastCall:
+    call_id: str
+    at: Time
+    status: Status | None = field(default=None, description="Absent while it is open")
+
+
+@slotted
+class ScheduleRow(Stored):
+    """A call on a timetable. Key: `schedule/<name>`."""
+
+    v: int = field(default=2, ge=2, le=FORMAT_VERSION, description="Format version")
+    type: Literal["schedule"] = "schedule"
+    schedule: Schedule
+    declared: bool = field(default=False, description="In the service's code")
+    paused: bool = False
+    next_at: Time | None = field(default=None, description="Absent once no tick is left")
+    last: LastCall | None = None
+    note: str | None = field(default=None, description="About the latest ticks that got no call")
+    forget_at: Time | None = field(default=None, description="Set once the code has dropped it")
+
+    @property
+    def waits_for_last_call(self) -> bool:
+        return self.schedule.overlap == "wait" and self.last is not None and not self.last.status
+
+    @property
+    def due_at(self) -> float | None:
+        if self.forget_at is not None:
+            return self.forget_at
+        return None if self.paused or self.waits_for_last_call else self.next_at
+
+
 Row = (
     JobRow
     | RunRow
@@ -472,6 +560,10 @@ Row = (
     | StepRow
     | ConversationRow
     | ErasureRow
+    | AskRow
+    | MailboxRow
+    | MailRow
+    | ScheduleRow
 )
 
 

@@ -3,6 +3,7 @@
 from callmesh.protocol.lifecycles import CALL, RUN
 from callmesh.protocol.messages import RunStatus
 from callmesh.protocol.rows import CallRow, JobRow, QuestionRow, RunRow
+from callmesh.protocol.schedule import time_text
 
 
 def status_of(
@@ -23,6 +24,8 @@ def _status_of_open(
 ) -> tuple[RunStatus, str]:
     if isinstance(row, RunRow) and (row.parked is not None or row.paused):
         return ("paused", "") if row.parked is None else ("parked", row.parked)
+    if row.request.not_before is not None:
+        return "waiting", f"to begin at {time_text(round(row.request.not_before))}"
     if row.dormant and row.dormant.is_in_line:
         return "waiting", f"for its turn: {row.request.capability} is full, or paused"
     if held := [call for call in calls if call.state in ("held", "unavailable")]:

@@ -28,13 +28,16 @@ from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter
 from callmesh.protocol.messages import (
     Addressed,
+    AnswerTo,
     Cancel,
     PauseRun,
     Release,
     Reply,
     Request,
+    ScheduleAction,
     decode_message,
 )
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.retry import Retry
@@ -47,6 +50,7 @@ from callmesh.testing.log import MemoryLog
 from callmesh.testing.worker import MemoryWorker
 from callmesh.views.questions import Question, all_questions
 from callmesh.views.runs import RunView, open_work
+from callmesh.views.schedules import ScheduleView, all_schedules
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -56,6 +60,7 @@ _PARTITIONS = 2
 _REAL_TICK_SECONDS = 0.05
 _MAX_CLOCK_JUMPS = 200_000
 _UNWIND_SECONDS = 5.0
+_QUERY_PAUSES = 0, 0, 3  # a run may have to be replayed first, or its worker have just crashed
 
 
 class Stalled(Exception):
@@ -169,8 +174,20 @@ class Mesh:
         id: str | None = None,  # noqa: A002
         timeout: float | None = None,
         retry: Retry | None = None,
+        priority: Priority | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> Out:
-        handle = await self.start(capability, value, id=id, timeout=timeout, retry=retry)
+        handle = await self.start(
+            capability,
+            value,
+            id=id,
+            timeout=timeout,
+            retry=retry,
+            priority=priority,
+            delay=delay,
+            at=at,
+        )
         return await handle.result()
 
     async def start(
@@ -181,13 +198,25 @@ class Mesh:
         id: str | None = None,  # noqa: A002
         timeout: float | None = None,
         retry: Retry | None = None,
+        priority: Priority | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> "MeshHandle[Out]":
         """Sends the call. Nothing runs until the test waits for a result, or advances."""
         capability = as_capability(capability)
         call_id = f"call-{next(self._numbers)}" if id is None else id
         now, blobs = self._log.now, self._log.blobs
         request = outside.new_request(
-            capability, value, call_id, timeout, retry, now, has_store=blobs is not None
+            capability,
+            value,
+            call_id,
+            timeout,
+            retry,
+            now,
+            has_store=blobs is not None,
+            priority=priority,
+            delay=delay,
+            at=at,
         )
         await outside.save_value(request, blobs)
         server = self._server(capability.name)
@@ -227,15 +256,9 @@ class Mesh:
         self, question: Question, value: Any, *, by: str = "tester", comment: str | None = None
     ) -> None:
         """Raises `AnswerRefused`, as a client would."""
-        view, topics = question._view, self._log.topics
+        view = question._view
         answer = outside.new_answer(view.row, value, by, comment)
-        address = ReplyAddress(topic=topics.client_replies, partition=next(self._numbers))
-        self._log.append(
-            [outside.control_record(topics, view.service, view.partition, answer, address)]
-        )
-        replies = self._log.partition(address.topic, address.partition or 0)
-        await self._run(lambda: bool(replies), self._log.now)
-        if failure := Reply.parse(replies[0].value or b"").failure:
+        if failure := (await self._command(view.service, view.partition, answer)).failure:
             raise AnswerRefused(failure.message)
 
     async def advance(self, seconds: float = 0.0) -> None:
@@ -259,6 +282,11 @@ class Mesh:
         views = [view for table in self._tables() for view in all_questions(*table)]
         views.sort(key=lambda view: view.row.asked_at)
         return [v.question for v in views if v.row.state == "open" and queue in (None, v.row.queue)]
+
+    async def schedule(self, name: str) -> "MeshSchedule":
+        """One that a service has declared. It fires as the clock advances."""
+        await self.advance()
+        return MeshSchedule(self, name)
 
     def requests(self, capability: Capability[In, Any]) -> list[In]:
         """The input of each request for the capability, retries included."""
@@ -328,6 +356,19 @@ class Mesh:
 
     def _control(self, service: str, partition: int, message: Addressed) -> None:
         self._log.append([outside.control_record(self._log.topics, service, partition, message)])
+
+    async def _command(self, service: str, partition: int, message: Addressed) -> Reply:
+        topics, own = self._log.topics, next(self._numbers)
+        address = ReplyAddress(topic=topics.client_replies, partition=own)
+        self._log.append([outside.control_record(topics, service, partition, message, address)])
+        return await self._reply_on(own, f"{message.call_id} gets no reply", self._log.now)
+
+    async def _reply_on(self, partition: int, if_none: str, until: float | None = None) -> Reply:
+        replies = self._log.partition(self._log.topics.client_replies, partition)
+        await self._run(lambda: bool(replies), until)
+        if not replies:
+            raise Stalled(self._why_stalled(if_none))
+        return Reply.parse(replies[0].value or b"")
 
     def _tables(self) -> list[tuple[str, int, dict[str, bytes]]]:
         return [
@@ -400,7 +441,8 @@ class MeshHandle(Generic[Out]):
         self._mesh = mesh
         self._capability = capability
         self._server = server
-        self._replies = mesh._log.partition(address.topic, address.partition or 0)
+        self._own_partition = address.partition or 0
+        self._replies = mesh._log.partition(address.topic, self._own_partition)
 
     @property
     def status(self) -> str:
@@ -414,17 +456,44 @@ class MeshHandle(Generic[Out]):
 
     async def result(self) -> Out:
         """The output, or `CallFailed`. Raises `Stalled` if the call can never end."""
-        await self._mesh._run(lambda: bool(self._replies), None)
-        if not self._replies:
-            raise Stalled(self._mesh._why_stalled(f"nothing more can happen to {self.id}"))
-        reply = Reply.parse(self._replies[0].value or b"")
+        stalled = f"nothing more can happen to {self.id}"
+        reply = await self._mesh._reply_on(self._own_partition, stalled)
         blobs = CallBlobs(self._mesh._log.blobs, None)
         outcome = await outside.load_output(reply, blobs, self._capability._the_output)
         return outside.output_of(self._capability, self.id, outcome)
 
     async def signal(self, name: str, value: Any = None) -> None:
+        await self._signal(name, value, None)
+
+    async def ask(self, name: str, value: Any = None, answer_type: Any = Any) -> Any:
+        """Sends a signal, and returns the run's answer, or raises `CallFailed`."""
+        answer_to = self._answer_to()
+        await self._signal(name, value, answer_to)
+        stalled = f"{self.id} does not answer signal {name}"
+        reply = await self._mesh._reply_on(answer_to.partition, stalled)
+        return outside.answer_in(reply, self._capability.name, self.id, answer_type)
+
+    async def query(self, name: str | None = None, answer_type: Any = Any) -> Any:
+        """Runs what is ready, and then asks the run. Raises `Stalled` if it has not begun."""
+        mesh, workflow = self._mesh, self._capability.name
+        for seconds in _QUERY_PAUSES:
+            await mesh.advance(seconds)
+            query = outside.new_query(workflow, self.id, name, self._answer_to())
+            self._send(query)
+            stalled = f"{self.id} does not answer the query"
+            reply = await mesh._reply_on(query.answer_to.partition, stalled, mesh._log.now)
+            if not (reply.failure and reply.failure.retryable):
+                return outside.answer_in(reply, workflow, self.id, answer_type)
+        raise Stalled(mesh._why_stalled(stalled))
+
+    def _answer_to(self) -> AnswerTo:
+        number = next(self._mesh._numbers)
+        return AnswerTo(id=f"ask-{number}", partition=number)
+
+    async def _signal(self, name: str, value: Any, answer_to: AnswerTo | None) -> None:
         blobs, workflow = self._mesh._log.blobs, self._capability.name
         signal = outside.new_signal(workflow, self.id, name, value, has_store=blobs is not None)
+        signal.answer_to = answer_to
         await outside.save_value(signal, blobs)
         self._send(signal)
 
@@ -439,6 +508,44 @@ class MeshHandle(Generic[Out]):
 
     def _send(self, message: Addressed) -> None:
         self._mesh._control(self._server.service, self._server.partition_for(self.id), message)
+
+
+class MeshSchedule:
+    """A schedule, as `callmesh schedules` would show it and steer it."""
+
+    def __init__(self, mesh: Mesh, name: str) -> None:
+        self.name = name
+        self._mesh = mesh
+        self._view()
+
+    @property
+    def next_at(self) -> datetime | None:
+        """None while it is paused."""
+        seconds = self._view().as_json()["next_at"]
+        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+    async def pause(self) -> None:
+        await self._command("pause")
+
+    async def resume(self) -> None:
+        await self._command("resume")
+
+    async def run(self) -> None:
+        """Starts one call now, beside the timetable."""
+        await self._command("run")
+
+    async def _command(self, action: ScheduleAction) -> None:
+        view = self._view()
+        command = outside.new_command(view.row.schedule, action)
+        command.call_id = f"command-{next(self._mesh._numbers)}"
+        await self._mesh._command(view.service, view.partition, command)
+
+    def _view(self) -> ScheduleView:
+        for table in self._mesh._tables():
+            for view in all_schedules(*table):
+                if view.name == self.name:
+                    return view
+        raise LookupError(f"no service of this mesh declares a schedule {self.name}")
 
 
 def _resolve(topic: Topic | str) -> str:

@@ -1,5 +1,6 @@
 """Requests to agents, from acceptance to their stored outcome."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -175,8 +176,15 @@ class Jobs:
             self._enter(job)
 
     def on_due(self, key: str) -> None:
-        if job := self.load(key):
+        if (job := self.load(key)) is None:
+            return
+        request = job.row.request
+        if request.not_before is None or (request.deadline or math.inf) <= self._world.now:
             self.expire(job)
+        else:
+            job.row.request, job.ready_since = replace(request, not_before=None), self._world.now
+            self.save(job)
+            self._enter(job)
 
     def on_history_read(self) -> None:
         for job in [job for job in self.open.values() if not job.is_local]:
@@ -300,7 +308,8 @@ class Jobs:
         return self._track(key, row, self._state.put(key, row))
 
     def _put_away(self, job: Job, dormancy: Dormancy) -> None:
-        dormancy.due_at = self._state.timer("job deadline", job.key)
+        times = self._state.timer("job deadline", job.key), job.row.request.not_before
+        dormancy.due_at = min((when for when in times if when is not None), default=None)
         self._forget(job)
         job.row.dormant = dormancy
         self.save(job)
@@ -313,7 +322,9 @@ class Jobs:
     def _enter(self, job: Job) -> None:
         if job.agent is not None:
             self._scheduler.remove(job)  # or a big job would find its agent full of itself
-        if self._lines.must_wait(job.row.request.capability, "job"):
+        if job.row.request.not_before is not None:
+            self._put_away(job, Dormancy())
+        elif self._lines.must_wait(job.row.request.capability, "job"):
             self._requests.report_idle(job.key, job.row, False)
             self._put_away(job, Dormancy(queued=True, line="job", ready_at=self._world.now))
         else:

@@ -26,6 +26,7 @@ from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.numbered import conversation_of, delete_all, read_all, steps_of_run
 from callmesh.core.state.observations import Ended, Stayed
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.timers import HISTORY_POLL_SECONDS
 from callmesh.core.state.traces import traceparent_of_call
 from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.definitions import AgentDefinition
@@ -34,8 +35,6 @@ from callmesh.protocol.messages import Failure, Outcome, Request
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import CallRow, JobRow, LocalJob, MemoryRow, row_key
 from callmesh.protocol.steps import CONVERSATION, Earlier
-
-_HISTORY_POLL_SECONDS = 0.1
 
 
 class LocalJobs:
@@ -126,7 +125,7 @@ class LocalJobs:
         elif agent is None:  # this worker has other code than the one that made the call
             self.finish(job, Outcome(failure=misrouted(may_have_happened=True)))
         elif agent.is_part_of_run and self._awaits_conversation(job):
-            later = self._world.now + _HISTORY_POLL_SECONDS
+            later = self._world.now + HISTORY_POLL_SECONDS
             self._state.set_timer("job retry", job.key, later, partial(self._resume_if_idle, job))
         else:
             self._scheduler.enqueue(job)

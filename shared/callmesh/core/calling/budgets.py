@@ -143,6 +143,13 @@ class Budgets:
             self._state.delete(row_key("account", *run, number))
         return accounts.get(_INHERITED, _Account()).charged
 
+    def close_blocks(self, run: RunId) -> None:
+        """For a run that continues as new, and so will number its blocks from 1 again."""
+        accounts = self._accounts.get(run, {})
+        for number in accounts.keys() - {_INHERITED}:
+            del accounts[number]
+            self._state.delete(row_key("account", *run, number))
+
     # How much to grant.
 
     def _ration(

@@ -110,6 +110,7 @@ class Calls:
             deadline=None if timeout is None else world.now + timeout,
             spent=command.spent or None,
             secrets=world.secret_fields_of(name, command.secrets),
+            priority=command.priority or run.request.inherited_priority,
         )
         request.input_json = command.input
         call = CallRow(
@@ -370,7 +371,7 @@ class Calls:
         self._sending.cancel(call, call.route, reason)
 
     def _switch_to(self, call: CallRow, capability: str) -> None:
-        call.request = replace(call.request, capability=capability)
+        call.request = replace(call.request, capability=capability, tenant=None)
         call.tries.used, call.route = 0, None
         call.state = CALL.after(call.state, "look for a server")
 

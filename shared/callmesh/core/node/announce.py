@@ -39,6 +39,7 @@ def registrations(
             input_schema=storable(takes),
             output_schema=storable(gives),
             secrets=capability._secrets,
+            has_history=has_history or None,
             at=now,
             **details,
         )

@@ -5,6 +5,7 @@ passed on, and never acted on, or two partitions could each run the same id.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from callmesh.core.agents.away import Away
 from callmesh.core.agents.jobs import Jobs
@@ -22,8 +23,10 @@ from callmesh.core.node.steering import Steerer
 from callmesh.core.node.unopened import Unopened
 from callmesh.core.node.upkeep import Upkeep
 from callmesh.core.runs.runs import Runs, WorkerRuns
+from callmesh.core.serving.asks import refuse
 from callmesh.core.serving.questions import Questions
 from callmesh.core.serving.request_log import Arrival, RequestLog
+from callmesh.core.serving.schedules import Schedules
 from callmesh.core.state.ages import Age
 from callmesh.core.state.carriers import carried_for, sent_on
 from callmesh.core.state.observations import Census
@@ -32,6 +35,7 @@ from callmesh.core.state.sweep import Sweep
 from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.world import World
 from callmesh.protocol.audit import tag_of
+from callmesh.protocol.base import NEEDS_FORMAT_2
 from callmesh.protocol.erasure import ERASED_HEADER, erased_failure, erased_request
 from callmesh.protocol.headers import ReplyAddress, reply_address, trace_headers, traceparent_of
 from callmesh.protocol.messages import (
@@ -53,6 +57,7 @@ from callmesh.protocol.messages import (
     Release,
     Reply,
     Request,
+    ScheduleCommand,
     Signal,
     Steering,
     StepsTaken,
@@ -101,7 +106,10 @@ class Partition:
         self.sweep = Sweep(state)
         self._steerer = Steerer(state, requests.early, self.runs, self.jobs)
         self._locator = Locator(state, self.runs)
-        self._upkeep = Upkeep(state, shared.lines, self.runs, self.jobs, questions, requests.early)
+        self._schedules = Schedules(state)
+        self._upkeep = Upkeep(
+            state, shared.lines, self.runs, self.jobs, questions, requests.early, self._schedules
+        )
         self._homing = Homing(state, self.runs)
         self._unopened = Unopened(state, self.deferral, self._homing, self.on_record)
         self._erasing = Erasing(state, self.runs, self.jobs)
@@ -173,6 +181,8 @@ class Partition:
             capability = message.capability if isinstance(message, Addressed | Query) else None
             secret_fields = self._secret_fields_in(message)
             self._world.reject_record(record, _refusal(error), capability, secret_fields)
+            if isinstance(message, Signal):
+                refuse(self._world, message, _refusal(error))
 
     def _route(self, message: Message, record: Record, read: ReadInput | None) -> None:
         match message:
@@ -190,6 +200,8 @@ class Partition:
                 self._erasing.begin(message.data_keys)
             case Query():
                 self._on_query(message, record)
+            case ScheduleCommand():
+                self._on_schedule_command(message, record)
             case _:
                 self._on_deferrable(message, record)
 
@@ -356,6 +368,8 @@ class Partition:
         request.secrets = self._world.secret_fields_of(request.capability, request.secrets)
         try:
             check_json(request.input_json, f"the input of {request.capability}")
+            if request.not_before is not None and not self._world.table.has_history:
+                raise BadValue(f"a call that is put off {NEEDS_FORMAT_2}")
             return self._homing.home_of(request, read) if read else self._number
         except BadValue as error:
             failure = _refusal(error).without(request.carried_secrets())
@@ -369,19 +383,29 @@ class Partition:
         # A ticket whose workflow has been removed is parked, not failed.
         return request.source is not None or request.capability in self._world.service._workflows
 
-    # People.
+    # People and operators.
 
     def _on_answer(self, answer: Answer, record: Record) -> None:
+        self._obey(answer, record, partial(self._questions.answer, answer, self.runs.answer_type))
+
+    def _on_schedule_command(self, command: ScheduleCommand, record: Record) -> None:
+        if (home := self._schedules.home_of(command.name)) != self._number:
+            self._world.effects.records.append(sent_on(record, home))
+        else:
+            self._obey(command, record, partial(self._schedules.carry_out, command))
+
+    def _obey(self, message: Addressed, record: Record, act: Callable[[], object]) -> None:
+        """A refusal goes to the sender if it has left an address, and else is a dead letter."""
         address, outcome = self._address_of(record), Outcome()
         try:
-            self._questions.answer(answer, self.runs.answer_type)
+            outcome.output = act()
         except BadValue as error:
             if address is None:
                 raise
             outcome.failure = _refusal(error)
-        refusal, data_key = outcome.failure.message if outcome.failure else None, answer.data_key
+        refusal, data_key = outcome.failure.message if outcome.failure else None, message.data_key
         self._world.acknowledge(tag_of(record), refusal, data_key=refusal and data_key)
-        request = Request(capability=answer.capability, call_id=answer.call_id, data_key=data_key)
+        request = Request(capability=message.capability, call_id=message.call_id, data_key=data_key)
         self._requests.reply(request, outcome, [address] if address else [], None)
 
     def _on_question_closed(self, question: QuestionRow) -> None:

@@ -9,15 +9,19 @@ from collections.abc import Sequence
 from callmesh.core.agents.jobs import Jobs
 from callmesh.core.outside import control_record
 from callmesh.core.runs.runs import Runs
+from callmesh.core.serving.asks import refuse
 from callmesh.core.serving.early import Early, why_needless
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.audit import ActionTag, with_tag
+from callmesh.protocol.base import NEEDS_FORMAT_2
 from callmesh.protocol.erasure import erased_failure
 from callmesh.protocol.messages import (
     AnySteering,
     Cancel,
     DeadlockProbe,
+    Failure,
     PauseRun,
+    QueryRun,
     RetryRun,
     Signal,
 )
@@ -41,6 +45,13 @@ class Steerer:
         if row is None and self._relay(message, tag):
             return
         is_for_an_agent = message.capability in self._world.service._agents
+        if isinstance(message, QueryRun):
+            self._query(message, row, is_for_an_agent=is_for_an_agent)
+            return
+        if isinstance(message, Signal) and message.answer_to:
+            message.copied = None if row else message.copied
+            if not self._world.table.has_history:
+                raise BadValue(f"an answer to a signal {NEEDS_FORMAT_2}")
         if isinstance(message, Signal | PauseRun) and is_for_an_agent:
             raise BadValue(f"{message.capability} is an agent, and takes no signals or pauses")
         if row is None and isinstance(message, Cancel | Signal | PauseRun):
@@ -52,6 +63,20 @@ class Steerer:
             refusal = refusal or _if_failed_again(self._runs.find(message))
         # A retry's refusal quotes the run's error.
         self._world.acknowledge(tag, refusal, data_key=refusal and message.data_key)
+
+    def _query(
+        self, query: QueryRun, row: RunRow | JobRow | None, *, is_for_an_agent: bool
+    ) -> None:
+        if isinstance(row, RunRow):
+            self._runs.query(query)
+        elif is_for_an_agent:
+            message = f"{query.capability} is an agent, and takes no queries"
+            refuse(self._world, query, Failure(kind="invalid", message=message))
+        else:
+            unread = Failure(
+                kind="timeout", message="no worker has read its request", retryable=True
+            )
+            refuse(self._world, query, unread)
 
     def _carry_out(self, message: AnySteering, row: RunRow | JobRow | None) -> None:
         match message:
@@ -84,7 +109,7 @@ class Steerer:
             targets = [partition_of(message.call_id, partitions)]
         else:
             return False
-        if isinstance(message, Signal) and len(targets) > 1:
+        if isinstance(message, Signal | QueryRun) and len(targets) > 1:
             message.copied = True
         world, here = self._world, self._state.partition
         record = control_record(

@@ -7,6 +7,7 @@ from callmesh.core.runs.runs import Runs
 from callmesh.core.serving.early import Early
 from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions
+from callmesh.core.serving.schedules import Schedules
 from callmesh.core.state.agenda import Agenda
 from callmesh.core.state.indexed_rows import Entry
 from callmesh.core.state.numbered import delete_all
@@ -23,6 +24,7 @@ class Upkeep:
         jobs: Jobs,
         questions: Questions,
         early: Early,
+        schedules: Schedules,
     ) -> None:
         self._state = state
         self._lines = lines
@@ -30,6 +32,7 @@ class Upkeep:
         self._jobs = jobs
         self._questions = questions
         self._early = early
+        self._schedules = schedules
         self._agendas = {
             "due": Agenda(state, "state", "due", self._on_due),
             "expiry": Agenda(state, "state", "expiry", partial(self._expire, "state")),
@@ -43,6 +46,7 @@ class Upkeep:
         for agenda in self._agendas.values():
             agenda.look_ahead()
         self._renew_soon("state")
+        self._schedules.follow_code()
         # This may be the code that parked runs were waiting for, or one that needs no approval.
         for index in self._state.table.state.tallies:
             kind, _, capability = index.partition("/")
@@ -67,10 +71,15 @@ class Upkeep:
             self._lines.note(self._state.partition, index, when)
 
     def _on_due(self, key: str) -> None:
-        if key.startswith("question/"):
-            self._questions.expire(key)
-        else:
-            self._owner_of(key).on_due(key)
+        match key.partition("/")[0]:
+            case "question":
+                self._questions.expire(key)
+            case "schedule":
+                self._schedules.on_due(key)
+            case "mailbox":
+                self._runs.mailboxes.on_due(key)
+            case _:
+                self._owner_of(key).on_due(key)
 
     def _expire(self, changelog: Changelog, key: str) -> None:
         if key.startswith("early/"):

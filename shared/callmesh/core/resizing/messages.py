@@ -18,6 +18,7 @@ from callmesh.protocol.messages import (
     Deferrable,
     Lease,
     Query,
+    QueryRun,
     Request,
     Signal,
     StepsTaken,
@@ -87,7 +88,7 @@ def _route_steering(homes: Homes, message: AnySteering, origin: int) -> tuple[li
     name = homes.name_for_message(message.capability, message.call_id, origin)
     partitions = _targets(homes, message, name, origin)
     rank = _ON_ITS_WAY if message.relayed else _OTHER
-    if isinstance(message, Signal) and len(partitions) > 1:
+    if isinstance(message, Signal | QueryRun) and len(partitions) > 1:
         message.copied = True
     # Once with its run, it must stay ahead of later ones in a second resize too.
     message.relayed |= name is not None

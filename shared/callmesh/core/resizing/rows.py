@@ -104,12 +104,16 @@ def _part(homes: Homes, row: Change, forward_until: float) -> list[Change]:
     kind, *names = parts_of(row.key)
     value = row.value or b""
     match kind, names:
-        case ("job" | "memory" | "conversation", [_, id_or_key, *_]) | (
-            "step",
-            ["job", _, id_or_key, *_],
+        case (
+            ("job" | "memory" | "conversation", [_, id_or_key, *_])
+            | ("step", ["job", _, id_or_key, *_])
+            | ("schedule", [id_or_key])
         ):
             return row.moved_to(homes.new(id_or_key))
-        case ("entry" | "account", [workflow, run_id, _]) | ("step", [_, workflow, run_id, *_]):
+        case ("entry" | "account" | "ask" | "mailbox" | "mail", [workflow, run_id, *_]) | (
+            "step",
+            [_, workflow, run_id, *_],
+        ):
             name = homes.name_of(workflow, run_id, row.partition)
             return row.moved_to(homes.new(run_id if name is None else name))
         case "early", [capability, call_id]:

@@ -69,10 +69,13 @@ class Closing:
             run.journal.move_to("history")
             move_steps(self._state, run, "history")
         row.parked, row.paused, row.failed_at = None, False, ending.failed_at
-        row.cancelling = None
+        row.cancelling = row.request.not_before = None
         row.expires_at = self._world.now + self._world.layout.duplicate_window
         self._parts.requests.save_ended(run.key, row)
         self._parts.requests.early.release(row.request)
+        self._parts.asks.give_up(row.request, "the run ended without answering")
+        give_up_at = row.expires_at if outcome.failure else self._world.now
+        self._parts.mailboxes.give_up_at(run.id, give_up_at)
         memory_ttl = definition.memory_ttl if definition else DEFAULT_MEMORY_TTL
         next_key = self._parts.keys.leave(run, memory_ttl)
         if next_key and (following := self._parts.residency.load(next_key)):

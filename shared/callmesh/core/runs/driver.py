@@ -10,6 +10,7 @@ from callmesh.core.calling.detached import Detached
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.run import Run
 from callmesh.core.serving import blame
+from callmesh.core.serving.asks import Asks
 from callmesh.core.serving.questions import Questions
 from callmesh.core.state.world import World
 from callmesh.core.workflow.catalog import read_catalog
@@ -39,7 +40,7 @@ from callmesh.core.workflow.run_blobs import NeedsBlob
 from callmesh.protocol.blobs import BlobLost, without_store
 from callmesh.protocol.erasure import data_key_headers
 from callmesh.protocol.headers import trace_headers
-from callmesh.protocol.messages import Failure
+from callmesh.protocol.messages import Failure, Response
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import (
     CallEnded,
@@ -66,6 +67,7 @@ class Driver:
         world: World,
         calls: Calls,
         questions: Questions,
+        asks: Asks,
         detached: Detached,
         instances: Instances,
         is_above_suspicion: Callable[[Run], bool],
@@ -74,6 +76,7 @@ class Driver:
         self._world = world
         self._calls = calls
         self._questions = questions
+        self._asks = asks
         self._detached = detached
         self._instances = instances
 
@@ -115,15 +118,28 @@ class Driver:
 
     def answer_type(self, run: Run, question_id: str) -> ValueType[Any] | None:
         """The workflow's own type, whose validators may say more than its schema."""
+        instance = self._caught_up(run)
+        command, _ = instance.open_calls.get(question_id, (None, None))
+        self._instances.keep(run, instance)
+        return command.answer_type if isinstance(command, Ask) else None
+
+    def query(self, run: Run, name: str | None) -> Response | Failure:
+        instance = self._caught_up(run)
+        response = instance.query(name)
+        if instance.loop.has_work:  # the query has woken a task, which no replay would
+            instance.close()
+        else:
+            self._instances.keep(run, instance)
+        return response
+
+    def _caught_up(self, run: Run) -> Instance:
         instance = self._instances.take(run) or self._new_instance(run, run.journal[0])
         try:
             self._catch_up(run, instance)
         except (CannotContinue, BlobLost, NeedsBlob) as error:
             self._put_down(run, instance, error)
             raise
-        command, _ = instance.open_calls.get(question_id, (None, None))
-        self._instances.keep(run, instance)
-        return command.answer_type if isinstance(command, Ask) else None
+        return instance
 
     def rewind(self, run: Run, failed_at: int) -> None:
         """Takes a failed run back to just before its failure, keeping what still holds."""
@@ -199,6 +215,7 @@ class Driver:
             if ending := unsent.step.ending:
                 instance.blobs.refer_to_memory(ending.memory, ending.memory_before)
         instance.unsent, entry.at, entry.cause = None, unsent.at, unsent.cause
+        entry.is_long = instance.is_long or None
         return self._act_on(run, entry, unsent.step)
 
     def _deliver(
@@ -219,6 +236,7 @@ class Driver:
             run.journal.replace_from(number, [timer, *later])
             return None
         entry.at = max(entry.at, instance.loop.now, not_before)
+        entry.is_long = run.journal.is_long or None
         try:
             step = self._apply(instance, entry, run.row.revision)
         except BlobLost as error:
@@ -245,6 +263,8 @@ class Driver:
         run.journal.write_delivered(entry, step, row.revision)
         for note in step.notes:
             self._world.event("progress", row.request, text=note.text, data=note.data)
+        for answer in step.answers:
+            self._asks.answer(row.request, *answer)
         for command in step.commands:
             self._carry_out(run, command, may_hurry=may_hurry)
         return step.ending

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from callmesh.core.calling.calls import Calls
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.keys import Keys
+from callmesh.core.runs.mailbox import Mailboxes
 from callmesh.core.runs.residency import Residency
 from callmesh.core.runs.room import Room
 from callmesh.core.runs.run import Run
+from callmesh.core.serving.asks import Asks
 from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions
 from callmesh.core.serving.request_log import RequestLog
@@ -26,6 +28,8 @@ class RunParts:
     room: Room
     lines: Lines
     residency: Residency
+    asks: Asks
+    mailboxes: Mailboxes
 
     def weigh(self, run: Run) -> None:
         self.residency.waiting.weigh(run)

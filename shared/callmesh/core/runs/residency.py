@@ -24,8 +24,9 @@ from callmesh.core.workflow.commands import RunId
 from callmesh.protocol.rows import AccountRow, CallRow, Dormancy, Line, RunRow, row_key
 
 # A row cannot say that one of these is set, so a run that has one stays in memory.
-_PASSING_TIMERS = "begin", "resume", "idle", "probe"
-_TIMERS = "wake", "run deadline", "line up", *_PASSING_TIMERS
+_PASSING_TIMERS = "begin", "resume", "idle", "probe", "mail"
+_DEADLINES = "run deadline", "not before"
+_TIMERS = "wake", *_DEADLINES, "line up", *_PASSING_TIMERS
 
 
 class Residency:
@@ -110,7 +111,8 @@ class Residency:
             self._room.remove(run)
 
     def _deadlines_of(self, run: Run) -> list[TimerId]:
-        return [(run.partition, "run deadline", run.key), *self._calls.deadlines_of(run.id)]
+        own: list[TimerId] = [(run.partition, kind, run.key) for kind in _DEADLINES]
+        return own + self._calls.deadlines_of(run.id)
 
     def _join_line(self, run: Run) -> None:
         if run.in_line:
@@ -134,7 +136,7 @@ class Residency:
         elif run.begun and not run.halt and run.journal.wake_at is not None:
             dormancy.line, dormancy.ready_at = "woken", run.journal.wake_at
         else:
-            dormancy.queued = run.phase == "queued" and not run.halt
+            dormancy.queued = run.is_queued
         deadlines = map(self._state.world.timers.when, self._deadlines_of(run))
         dormancy.due_at = min((when for when in deadlines if when is not None), default=None)
         self._calls.unload(run.id)

@@ -42,7 +42,7 @@ class Room:
     def rest(self, run: Run, evict: Callable[[Run], None]) -> None:
         """`evict` may leave the run where it is. It then rests again when it can go."""
         self.remove(run)
-        if run.phase == "queued" and not run.halt:
+        if run.is_queued:
             self.queued.add(run)
         if self._world.table.has_history:
             self._resting[run] = run.size, evict

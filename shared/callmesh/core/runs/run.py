@@ -63,6 +63,11 @@ class Run:
         return self.phase in ("begun", "quarantined")
 
     @property
+    def is_queued(self) -> bool:
+        """Whether it waits only for its turn to begin."""
+        return self.phase == "queued" and not self.halt and self.row.request.not_before is None
+
+    @property
     def halt(self) -> Literal["parked", "paused"] | None:
         return "parked" if self.row.parked else "paused" if self.row.paused else None
 

@@ -8,23 +8,27 @@ from callmesh.core.calling.breakers import Breakers
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.detached import Detached
 from callmesh.core.calling.routes import LocalAgents
+from callmesh.core.runs.answering import answer_query
 from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.deadlocks import Deadlocks
 from callmesh.core.runs.driver import Driver
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.kept_steps import move_steps
 from callmesh.core.runs.keys import Keys
+from callmesh.core.runs.mailbox import Mailboxes
 from callmesh.core.runs.parts import RunParts
 from callmesh.core.runs.quarantine import Quarantine
 from callmesh.core.runs.residency import Residency
 from callmesh.core.runs.room import Room
 from callmesh.core.runs.run import Run
 from callmesh.core.runs.stepper import Stepper
+from callmesh.core.serving.asks import Asks
 from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.questions import Questions, denial_of, outcome_of
 from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
 from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.state.timers import HISTORY_POLL_SECONDS
 from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.core.workflow.replay import CannotContinue
 from callmesh.core.workflow.run_blobs import NeedsBlob
@@ -35,6 +39,7 @@ from callmesh.protocol.messages import (
     Cancel,
     DeadlockProbe,
     PauseRun,
+    QueryRun,
     Release,
     RetryRun,
     RunState,
@@ -45,7 +50,6 @@ from callmesh.protocol.rows import (
     Cause,
     QuestionRow,
     RunRow,
-    Signalled,
     UnreadableRow,
     row_key,
 )
@@ -85,11 +89,13 @@ class Runs:
         self._keys = keys = Keys(state)
         instances, room = shared.instances, shared.room
         self._residency = Residency(state, requests, calls, keys, room, instances, self._set_timers)
+        asks, self.mailboxes = Asks(state), Mailboxes(state, requests.early)
         self._parts = RunParts(
-            state, requests, calls, questions, keys, instances, room, shared.lines, self._residency
+            *(state, requests, calls, questions, keys, instances, room, shared.lines),
+            *(self._residency, asks, self.mailboxes),
         )
         self._driver = Driver(
-            state.world, calls, questions, self.detached, instances, self._is_above_suspicion
+            state.world, calls, questions, asks, self.detached, instances, self._is_above_suspicion
         )
         self._stepper = Stepper(self._parts, self._driver, shared.quarantine, shared.cpu)
         self._deadlocks = Deadlocks(state, keys, calls, self._residency, self._stepper.closing.fail)
@@ -151,9 +157,14 @@ class Runs:
         if run is None:
             raise BadValue(f"run {signal.call_id} ended before signal {signal.name} reached it")
         if run.begun:
-            self._stepper.wake(run, Signalled(name=signal.name, value=signal.value))
+            self.mailboxes.check_room(run)
+            self._stepper.signal(run, signal)
         else:
             self._requests.early.keep(signal)
+
+    def query(self, query: QueryRun) -> None:
+        """For a run that has a row here."""
+        answer_query(self._parts, self._driver, self._stepper, query)
 
     def pause(self, message: PauseRun) -> None:
         if run := self._residency.load(_key(message)):
@@ -273,7 +284,8 @@ class Runs:
         run.journal.move_to("state")
         move_steps(self._state, run, "state")
         self._keys.keep_memory(run)
-        self._set_deadline(run)
+        self.mailboxes.give_up_at(run.id, None)
+        self._set_deadlines(run)
         self._deadlocks.watch(run)
         if row.request.erased:
             self._stepper.closing.fail(run, erased_failure())
@@ -285,13 +297,25 @@ class Runs:
     def _set_timers(self, run: Run) -> None:
         if not run.begun and self._parts.questions.any_open(run.row.request):
             run.move("ask approval")
-        self._set_deadline(run)
+        self._set_deadlines(run)
         self._stepper.rest(run)
 
-    def _set_deadline(self, run: Run) -> None:
-        if run.row.request.parent is None:  # a run keeps time for its own calls
-            on_deadline = partial(self._stepper.on_deadline, run)
-            self._state.set_timer("run deadline", run.key, run.row.request.deadline, on_deadline)
+    def _set_deadlines(self, run: Run) -> None:
+        self._stepper.set_deadline(run)
+        if when := run.row.request.not_before:
+            self._state.set_timer("not before", run.key, when, partial(self._end_delay, run))
+
+    def _end_delay(self, run: Run) -> None:
+        """Only now does it join its key's queue, which it would otherwise have held up."""
+        if run.row.request.key is not None and self._state.table.is_reading("history"):
+            later = self._world.now + HISTORY_POLL_SECONDS  # the key's memory may be there
+            self._state.set_timer("not before", run.key, later, partial(self._end_delay, run))
+            return
+        run.row.request = replace(run.row.request, not_before=None)
+        run.row.order, run.row.revised_at = self._requests.ownership.next_order(), self._world.now
+        run.save()
+        self._keys.keep_memory(run)
+        self._stepper.begin(run)
 
     def _resume_soon(self, run: Run) -> None:
         # Resume from a timer: workflow code must not run until the takeover is committed.

@@ -9,6 +9,7 @@ from functools import partial
 
 from callmesh.core.runs.blob_waits import wait_for_blob
 from callmesh.core.runs.closing import Closing
+from callmesh.core.runs.continuing import continue_as_new, signals_to_carry, why_not_continue
 from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.driver import Driver
 from callmesh.core.runs.parts import RunParts
@@ -27,6 +28,7 @@ from callmesh.protocol.messages import (
     Failure,
     Outcome,
     PauseRun,
+    Signal,
 )
 from callmesh.protocol.rows import (
     Cause,
@@ -67,7 +69,7 @@ class Stepper:
             return
         request = run.row.request
         line: Line = "called" if _counts_for_its_caller(run) else "new"
-        if run.row.paused or not self._parts.keys.is_first(run):
+        if run.row.paused or request.not_before or not self._parts.keys.is_first(run):
             self._parts.weigh(run)
         elif request.deadline is not None and request.deadline <= self._world.now:
             self.on_deadline(run)
@@ -131,9 +133,37 @@ class Stepper:
     def _deliver_early_signals(self, run: Run) -> None:
         signals = self._parts.requests.early.take_signals(run.row.request)
         while signals and run.open:
-            signal = signals.pop(0)
-            self.wake(run, Signalled(name=signal.name, value=signal.value))
+            self.signal(run, signals.pop(0))
         self._parts.requests.early.dead_letter(signals, "ended before signals could reach it")
+
+    def signal(self, run: Run, signal: Signal) -> None:
+        """For a run that has begun."""
+        if self._parts.mailboxes.keep(run, signal):
+            self._look_for_mail(run)
+        else:
+            self.wake(run, self._cause_of(run, signal))
+
+    def _cause_of(self, run: Run, signal: Signal) -> Signalled:
+        cause = Signalled(name=signal.name, value=signal.value)
+        if signal.answer_to:
+            cause.ask_id = signal.answer_to.id
+            self._parts.asks.open(run.row.request, signal.answer_to)
+        return cause
+
+    def _look_for_mail(self, run: Run) -> None:
+        if self._parts.mailboxes.has_ready(run) and self._has_room_for_mail(run):
+            self._state.set_timer("mail", run.key, self._world.now, partial(self._take_mail, run))
+
+    def _has_room_for_mail(self, run: Run) -> bool:
+        return run.begun and not (run.halt or run.journal.has_undelivered)
+
+    def _take_mail(self, run: Run) -> None:
+        if self._has_room_for_mail(run):
+            for signal in self._parts.mailboxes.take_ready(run):
+                run.journal.append(self._cause_of(run, signal))
+            self.wake(run, None)
+        else:
+            self._parts.weigh(run)  # this timer has kept it in memory
 
     def resume(self, run: Run) -> None:
         if not run.open:
@@ -236,12 +266,12 @@ class Stepper:
         if cause:
             run.journal.append(cause)
         if run.journal.has_undelivered:
-            self._cpu.line_up(run, partial(self._take_cpu_turn, run))
+            self._cpu.line_up(run, partial(self._go_on, run))
             self._parts.weigh(run)
         else:
             self.rest(run)
 
-    def _take_cpu_turn(self, run: Run) -> None:
+    def _go_on(self, run: Run) -> None:
         if run.open and run.phase != "quarantined":
             self.wake(run, None)
 
@@ -289,14 +319,35 @@ class Stepper:
             if needs_cpu:
                 self._wait_for_cpu(run, None)
             return
+        self._end_code(run, ending)
+
+    def _end_code(self, run: Run, ending: Ending) -> None:
+        carried = None if ending.unreceived is None else signals_to_carry(run, ending.unreceived)
+        failure = None if carried is None else why_not_continue(run, carried)
+        if failure := failure or self._save_memory(run, ending):
+            outcome = Outcome(failure=failure, usage=ending.outcome.usage)
+            self.closing.finish(run, Ending(outcome, run.journal.delivered - 1))
+        elif carried is None:
+            self.closing.finish(run, ending)
+        else:
+            continue_as_new(self._parts, run, ending, carried)
+            self.set_deadline(run)  # one that has passed must interrupt the new code too
+            self.rest(run)
+            # After a commit, or a run that does nothing else would take the whole worker.
+            self._world.after_commit(partial(self._go_on, run))
+
+    def _save_memory(self, run: Run, ending: Ending) -> Failure | None:
         try:
             after = ending.memory.data if ending.memory else {}
             self._parts.keys.save_memory(run, ending.memory_before or {}, after)
         except OverLimit as error:
-            failure = Failure(kind=error.kind, message=str(error))
-            outcome = Outcome(failure=failure, usage=ending.outcome.usage)
-            ending = Ending(outcome, run.journal.delivered - 1)
-        self.closing.finish(run, ending)
+            return Failure(kind=error.kind, message=str(error))
+        return None
+
+    def set_deadline(self, run: Run) -> None:
+        if run.row.request.parent is None:  # a run keeps time for its own calls
+            on_deadline = partial(self.on_deadline, run)
+            self._state.set_timer("run deadline", run.key, run.row.request.deadline, on_deadline)
 
     def rest(self, run: Run) -> None:
         if (when := run.journal.wake_at) is not None and run.begun and not run.halt:
@@ -306,6 +357,7 @@ class Stepper:
             self._state.clear_timer("wake", run.key)
         if run.journal.has_undelivered and self._world.is_batch_full and not run.halt:
             self._state.set_timer("resume", run.key, AT_ONCE, partial(self.resume, run))
+        self._look_for_mail(run)
         self._parts.weigh(run)
 
     def _stop_for(self, run: Run, why: CannotContinue | BlobLost) -> None:

@@ -68,8 +68,8 @@ class Waiting:
         return is_stepping or self._calls.open.any_out(run.id)
 
     def _tell_caller(self, run: Run, is_active: bool) -> None:
-        row, is_queued = run.row, run.phase == "queued" and not run.halt
-        if is_active or is_queued or not run.open:
+        row = run.row
+        if is_active or run.is_queued or not run.open:
             self._state.clear_timer("idle", run.key)
             if is_active:
                 self._requests.report_idle(run.key, row, False)

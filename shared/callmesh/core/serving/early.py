@@ -4,9 +4,11 @@ Control is never paused, so they can overtake a request. A signal also waits her
 queued or awaits approval. The row expires only while no such run is open.
 """
 
+import itertools
 from dataclasses import replace
 
 from callmesh.core.outside import control_record
+from callmesh.core.serving.asks import refuse
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.audit import ActionTag
 from callmesh.protocol.limits import MAX_EARLY_SIGNALS
@@ -27,6 +29,7 @@ class Early:
     def __init__(self, state: PartitionState) -> None:
         self._state = state
         self._world = state.world
+        self._letters = itertools.count()
 
     def keep(self, message: Cancel | Signal | PauseRun, tag: ActionTag | None = None) -> None:
         key = _key(message)
@@ -118,15 +121,16 @@ class Early:
 
     def dead_letter(self, signals: list[Signal], what_its_run_did: str) -> None:
         world = self._world
-        for number, signal in enumerate(signals):
+        for signal in signals:
             message = f"signal {signal.name} was not delivered: run {signal.call_id} "
             failure = Failure(
                 kind="undeliverable", message=message + what_its_run_did, may_have_happened=False
             )
             record = control_record(world.topics, world.service.name, self._state.partition, signal)
             # It has no offset here, and a letter's id comes from its record's place and time.
-            record = record._replace(timestamp=world.now + number / 1000)
+            record = record._replace(timestamp=world.now + next(self._letters) / 1000)
             world.reject_record(record, failure, signal.capability, secret_fields_in(signal))
+            refuse(world, signal, failure)
 
 
 def _key(message: Addressed) -> str:

@@ -7,6 +7,7 @@ Without that, every redelivery and every caller's retry would be new work.
 
 from dataclasses import dataclass, fields, replace
 
+from callmesh.core.outside import control_record
 from callmesh.core.serving.early import Early
 from callmesh.core.serving.ownership import Ownership
 from callmesh.core.state.ages import Age
@@ -26,9 +27,11 @@ from callmesh.protocol.messages import (
     Outcome,
     Reply,
     Request,
+    ScheduleCommand,
 )
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import JobRow, RunRow, WorkRow
+from callmesh.protocol.schedule import Scheduled
 
 # Someone chose these endings, so nobody needs to look into them.
 _CHOSEN = ("cancelled", "denied")
@@ -157,6 +160,8 @@ class RequestLog:
         eager: bool = False,
         events: list[AgentEvent] | None = None,
     ) -> None:
+        if request.schedule is not None:
+            self._tell_schedule(request, request.schedule, outcome)
         if not addresses:
             return
         effects = self._world.effects
@@ -170,6 +175,17 @@ class RequestLog:
                 effects.outside_replies.append(record)
             else:
                 (effects.eager if eager else effects.records).append(record)
+
+    def _tell_schedule(self, request: Request, schedule: Scheduled, outcome: Outcome) -> None:
+        ended = ScheduleCommand(
+            capability=request.capability,
+            call_id=request.call_id,
+            name=schedule.name,
+            action="ended",
+            status=outcome.status,
+        )
+        record = control_record(self._world.topics, schedule.service, schedule.partition, ended)
+        self._world.effects.records.append(record)
 
     def _dead_letter(
         self, row: WorkRow, failure: Failure, failures: list[Failure], traceback: str | None

@@ -7,11 +7,14 @@ indexes as the one that was lost, and none of them needs to be written to Kafka.
 |---|---|---|
 | `resident` | What an owner keeps in memory | Acceptance |
 | `line/<line>/<capability>` | Dormant work that waits for room, or sleeps | When it is ready |
-| `due`, `expiry` | Dormant work and open questions; rows that expire | Their time |
+| `due` | Dormant work, open questions, schedules, and mailboxes of ended runs | Their time |
+| `expiry` | Rows that expire | Their time |
 | `parked`, `unapproved/<capability>` | Dormant work that new code may get going | Acceptance |
 | `turn/<capability>/<key>` | A key's open runs | Acceptance |
 | `parts/<capability>/<id>` | A run's calls and accounts | Key |
 | `asked/<capability>/<id>` | Its open questions | Key |
+| `asks/<capability>/<id>` | The signals that it has yet to answer | Key |
+| `declared` | Schedules that came from code | Key |
 | `listed/<group>`, `keyed/<key>` | What `runs list` shows | Newest first |
 | `deferred/<lane>`, `unreadable` | Those rows | Key |
 | `deferred_for/<capability>/<id>` | Deferred signals and commands, not yet passed on | Key |
@@ -28,6 +31,7 @@ from callmesh.protocol.messages import Addressed, AnySteering, Request
 from callmesh.protocol.names import Changelog
 from callmesh.protocol.rows import (
     AccountRow,
+    AskRow,
     CallRow,
     DeferredRow,
     DetachedRow,
@@ -37,9 +41,11 @@ from callmesh.protocol.rows import (
     Expiring,
     ForwardRow,
     JobRow,
+    MailboxRow,
     QuestionRow,
     Row,
     RunRow,
+    ScheduleRow,
     row_key,
 )
 from callmesh.protocol.steps import ConversationRow
@@ -77,8 +83,7 @@ def _entries_by_kind(row: Row, changelog: Changelog) -> list[str]:
         case AccountRow():
             return [f"{row_key('parts', row.workflow, row.run_id)} -"]
         case QuestionRow(state="open"):
-            entries = [f"{asked_by(row.asker)} -", "#questions"]
-            entries += [] if row.deadline is None else [f"due {time_key(row.deadline)}"]
+            entries = [f"{asked_by(row.asker)} -", "#questions", *_due(row.deadline)]
         case DetachedRow():
             return [f"resident {0:019}"]
         case DeferredRow():
@@ -86,12 +91,29 @@ def _entries_by_kind(row: Row, changelog: Changelog) -> list[str]:
         case EarlyRow():
             entries = ["#early"]
         case _:
-            entries = ["erasures -"] if type(row) is ErasureRow else []
+            entries = _of_other_kinds(row)
     if isinstance(row, Expiring) and row.expires_at is not None:
         entries.append(f"expiry {time_key(row.expires_at)}")
         if changelog_of(row) != changelog:
             entries.append("#misplaced")
     return entries
+
+
+def _of_other_kinds(row: Row) -> list[str]:
+    match row:
+        case ErasureRow():
+            return ["erasures -"]
+        case AskRow():
+            return [f"{asks_of(row.workflow, row.run_id)} -", "#asks"]
+        case MailboxRow():
+            return ["#mailboxes", *_due(row.give_up_at)]
+        case ScheduleRow():
+            return ["#schedules", *_due(row.due_at), *["declared -"] * row.declared]
+    return []
+
+
+def _due(when: float | None) -> list[str]:
+    return [] if when is None else [f"due {time_key(when)}"]
 
 
 def _of_work(row: RunRow | JobRow) -> list[str]:
@@ -105,15 +127,14 @@ def _of_work(row: RunRow | JobRow) -> list[str]:
             entries.append(f"{row_key('keyed', request.key)} {age}")
     if row.outcome is not None:
         return entries
-    if is_run and request.key is not None:
+    if is_run and request.key is not None and request.not_before is None:
         entries.append(f"{turn_of(request)} {row.order:019}")
     if dormant is None:
         return [*entries, f"resident {row.order:019}"]
     if dormant.line is not None:
         line = f"line/{dormant.line}/{request.capability}"
         entries += [f"{line} {time_key(dormant.ready_at or 0)}{row.order:019}", f"#{line}"]
-    if dormant.due_at is not None:
-        entries.append(f"due {time_key(dormant.due_at)}")
+    entries += _due(dormant.due_at)
     if dormant.queued:
         entries.append(f"#queued/{request.capability}")
     if dormant.status == "parked" or dormant.unapproved:
@@ -146,6 +167,10 @@ def turn_of(request: Request) -> str:
 
 def asked_by(request: Request) -> str:
     return row_key("asked", request.capability, request.call_id)
+
+
+def asks_of(workflow: str, run_id: str) -> str:
+    return row_key("asks", workflow, run_id)
 
 
 def deferred_for(work: Addressed) -> str:

@@ -13,6 +13,7 @@ TimerId = tuple[int | None, str, Hashable]
 
 # After a takeover, timers wait for the replies that came meanwhile, but not for ever.
 CATCH_UP_SECONDS = 5.0
+HISTORY_POLL_SECONDS = 0.1  # for work that cannot go on until the history is read
 _SLACK = 1024
 
 

@@ -9,8 +9,9 @@ from pydantic_core import to_json
 from callmesh.core.workflow.run_values import Misreading, to_record
 from callmesh.definitions import Topic
 from callmesh.protocol.base import Usage
-from callmesh.protocol.messages import Cancel, Outcome, Request
+from callmesh.protocol.messages import Cancel, Failure, Outcome, Request, Response
 from callmesh.protocol.names import digest
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import CallRow, Cause, Reaction
 from callmesh.protocol.secrets import SecretFields, hide
@@ -55,11 +56,12 @@ class StartCall:
     previewed: bool = True  # its event shows the start of its input
     shown_whole: bool = True  # another event has all of it, if that is more
     paced: bool = False  # its request waits for a later transaction
+    priority: Priority | None = None  # in place of the run's own
     again: bool = False  # an earlier revision of the run has made this call
 
     @property
     def canonical(self) -> str:
-        """Timeouts, retries and budgets are left out, so they can be tuned under open runs."""
+        """Timeouts, retries, budgets and priorities are left out, so they can be tuned."""
         return f"call {self.choices[0]} {canonical_json(self.essence)}"
 
 
@@ -143,6 +145,8 @@ class Ending:
     failed_at: int | None = None
     memory_before: dict[str, Any] | None = None
     memory: Json | None = None
+    # Set if it continues as new, with the outcome's output as its input: its unreceived signals.
+    unreceived: list[int] | None = None
 
 
 @dataclass(slots=True)
@@ -154,6 +158,9 @@ class Step:
     misreadings: list[Misreading]
     secrets: Set[str]
     rules: int
+    # To signals, by their asks' ids. Like notes, they can change under open runs.
+    answers: list[tuple[str, Response | Failure]]
+    crowded: list[str]  # see `runs/mailbox.py`
 
     @property
     def values(self) -> Iterator[Json | None]:
@@ -176,6 +183,7 @@ class Step:
             revision=revision,
             rules=self.rules,
             unread=to_record(self.misreadings) if self.misreadings else None,
+            crowded=self.crowded or None,
         )
 
     @property

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import JsonValue
 from pydantic_core import to_json
@@ -39,8 +39,10 @@ from callmesh.core.workflow.commands import (
 )
 from callmesh.core.workflow.endings import explain_failure
 from callmesh.core.workflow.loop import PROTECTED, RunLoop
+from callmesh.core.workflow.querying import run_query
 from callmesh.core.workflow.run_blobs import RunBlobs, as_given
 from callmesh.core.workflow.run_values import FIRST_RULES, RULES, RULES_WITH_BLOBS, RunValues
+from callmesh.core.workflow.signals import Signals
 from callmesh.definitions import Topic, WorkflowDefinition
 from callmesh.protocol import limits
 from callmesh.protocol.any_size import write_any_size
@@ -48,8 +50,9 @@ from callmesh.protocol.base import Usage, add_usage
 from callmesh.protocol.big import Big
 from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.json_schema import schema_of
-from callmesh.protocol.messages import Cancel, Failure, Outcome, Request
+from callmesh.protocol.messages import Cancel, Failure, Outcome, Request, Response, response_of
 from callmesh.protocol.names import call_id_for, digest
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.retry import Retry
 from callmesh.protocol.rows import (
     CallEnded,
@@ -90,11 +93,17 @@ class NoTimerDue(Exception):
     """The journal says that a timer fired, and this code has set none for that time."""
 
 
+class _ContinuesAsNew(BaseException):
+    """Not an `Exception`, so that a workflow's own handlers let it through."""
+
+
 class Instance:
     def __init__(self, definition: WorkflowDefinition, row: RunRow, *, has_store: bool) -> None:
         self.request = row.request
         # With the time, so that an id used again after its window gets new child ids.
         self.seed = digest(row.request.capability, row.request.call_id, row.accepted_at)
+        if row.continued:
+            self.seed = digest(self.seed, row.continued)
         self.loop = RunLoop()
         self.loop.run = row
         self._values = RunValues()
@@ -102,6 +111,8 @@ class Instance:
         self.memory: dict[str, Any] = {}
         self.usage: Usage = {}
         self.sealed_at = 0
+        self.is_long = False
+        self.queries: dict[str, Callable[[], Any]] = {}
         self.open_calls: dict[str, tuple[Awaited, asyncio.Future[CallEnded]]] = {}
         self.compares_inputs = definition.compare_inputs
         self.blobs = RunBlobs()
@@ -119,8 +130,10 @@ class Instance:
         self._step_bytes = self._event_bytes = 0
         self._notes: list[Note] = []
         self._delays: dict[str, asyncio.Future[Delayed]] = {}
-        self._signals: defaultdict[str, deque[Any]] = defaultdict(deque)
-        self._receivers: defaultdict[str, dict[asyncio.Future[None], None]] = defaultdict(dict)
+        self._signals = Signals()
+        self._answers: list[tuple[str, Response | Failure]] = []
+        self._next_input: Json | None = None
+        self._continues = self._is_queried = False
         self._kept: defaultdict[str, deque[Kept]] = defaultdict(deque)
         self._interruption: tuple[int, Failure] | None = None
         self._failed_calls: dict[str, tuple[int, Failure]] = {}
@@ -137,6 +150,7 @@ class Instance:
         self._entry += 1
         self._revision, self._step_bytes, self._event_bytes = revision, 0, 0
         self._values.rules = entry.reaction.rules if entry.reaction else self._rules
+        self.is_long = bool(entry.is_long)
         self.loop.now, self.loop.replaying = entry.at, entry.reaction is not None
         if isinstance(cause, TimerFired):
             self.loop.turn()
@@ -147,8 +161,18 @@ class Instance:
         notes, self._notes = self._notes, []
         misreadings, secrets = self._values.take_misreadings(), self._values.secrets
         self.blobs.end_step()
-        wake_at = self.loop.next_timer()
-        return Step(commands, notes, wake_at, ending, misreadings, secrets, self._rules)
+        answers, self._answers = self._answers, []
+        return Step(
+            *(commands, notes, self.loop.next_timer(), ending, misreadings, secrets, self._rules),
+            *(answers, [*self._signals.crowded]),
+        )
+
+    def query(self, name: str | None) -> Response | Failure:
+        self._is_queried = True
+        try:
+            return run_query(self.queries, name, self._values.secrets)
+        finally:
+            self._is_queried = False
 
     @property
     def entries(self) -> int:
@@ -176,6 +200,7 @@ class Instance:
         retry: Retry,
         fallbacks: list[str],
         on_delay: Callable[[Delayed], object] | None,
+        priority: Priority | None,
     ) -> Any:
         call_id = self._next_id()
         written, essence = self._prepare(capability, value, call_id)
@@ -193,6 +218,7 @@ class Instance:
             self._has_room_for_event(min(len(written.text), limits.MAX_PREVIEW_BYTES)),
             self._step_bytes <= limits.MAX_STEP_EVENT_BYTES,
             self._step_bytes > _MAX_BYTES_SENT_AT_ONCE,
+            priority,
         )
         kept = self._done_before(command) if self._kept else None
         if kept:  # under its old id, which is the agent's idempotency key
@@ -203,7 +229,13 @@ class Instance:
         return output_of(capability, command.call_id, ended, self._values.decode)
 
     def detach(
-        self, capability: Capability[Any, Any], value: Any, call_id: str | None, retry: Retry
+        self,
+        capability: Capability[Any, Any],
+        value: Any,
+        call_id: str | None,
+        retry: Retry,
+        priority: Priority | None,
+        not_before: float | None,
     ) -> str:
         own_id = self._next_id()
         written, essence = self._prepare(capability, value, own_id)
@@ -212,6 +244,8 @@ class Instance:
             call_id=call_id or own_id,
             retry=retry,
             secrets=capability._secrets,
+            priority=priority or self.request.inherited_priority,
+            not_before=not_before,
         )
         request.input_json = written
         command = Detach(request, f"start {capability.name} {canonical_json(essence)}")
@@ -294,21 +328,40 @@ class Instance:
         finally:
             _BLOCKS.set(outer)  # not reset: a run that leaves memory is closed in another context
 
-    async def receive(self, name: str, wanted: ValueType[Any]) -> Any:
+    async def receive(self, name: str, wanted: ValueType[Any]) -> tuple[Any, str | None]:
+        """The value, and the id of any ask that came with it."""
         while True:
             self._check_alive()
-            while self._signals[name]:
+            while signal := self._signals.take(name):
                 try:
-                    data = self._signals[name].popleft()
-                    return self._values.decode(wanted, as_given(data), f"signal {name}")
+                    value = self._values.decode(wanted, as_given(signal.value), f"signal {name}")
+                    return value, signal.ask_id
                 except BadValue as error:
                     self.note(f"passed over: {error}")
-            arrived = self.loop.create_future()
-            self._receivers[name][arrived] = None
-            try:
-                await arrived
-            finally:
-                self._receivers[name].pop(arrived, None)
+                    self.refuse(signal.ask_id, error.kind, str(error))
+            await self._signals.wait(name, self.loop.create_future())
+
+    def answer(self, ask_id: str | None, value: Any) -> None:
+        """It is checked even if nobody has asked, so that the run goes the same way."""
+        self._check_alive()
+        response = response_of(value, "the answer to a signal")
+        self._count_bytes(len(to_json(response.data)))
+        if ask_id:
+            self._answers.append((ask_id, response))
+
+    def refuse(self, ask_id: str | None, kind: str, why: str) -> None:
+        self._check_alive()
+        if ask_id:
+            failure = Failure(kind=kind, message=hide(why, self._values.secrets))
+            self._answers.append((ask_id, failure))
+
+    def continue_as_new(self, value: Any) -> NoReturn:
+        self._check_alive()
+        takes, what = self._definition.capability._input, self._definition.capability._the_input
+        valid = takes.validate(value, what)
+        written = self._values.write(takes, valid, what, partial(takes.write, valid, what, value))
+        self._next_input = self._for_journal(written)
+        raise _ContinuesAsNew
 
     async def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Any:
         context = copy_context()
@@ -327,7 +380,7 @@ class Instance:
         self.sealed_at = self._entry
 
     def note(self, text: str, data: Any = None) -> None:
-        if len(self._notes) >= _MAX_NOTES_PER_STEP:
+        if len(self._notes) >= _MAX_NOTES_PER_STEP or self._is_queried:
             return
         secrets = self._values.secrets
         note = Note(
@@ -346,6 +399,8 @@ class Instance:
     def _check_alive(self) -> None:
         if self.loop.dead:
             raise GeneratorExit
+        if self._is_queried:
+            raise RuntimeError("a query can only read the run's state")
 
     def _next_id(self) -> str:
         self._check_alive()
@@ -391,10 +446,13 @@ class Instance:
             raise _too_many(count, "open calls in one run", limits.MAX_OPEN_CALLS)
         if self._calls_made > limits.MAX_CALLS_PER_RUN:
             raise _too_many(self._calls_made, "calls in one run", limits.MAX_CALLS_PER_RUN)
+        self._count_bytes(size)
+        self.loop.headway += 1
+
+    def _count_bytes(self, size: int) -> None:
         if (total := self._step_bytes + size) > limits.MAX_STEP_BYTES:
             raise _too_many(total, "bytes of input at once", limits.MAX_STEP_BYTES)
         self._step_bytes += size
-        self.loop.headway += 1
 
     async def _send(
         self, command: Awaited, whither: str, on_delay: Callable[[Delayed], object] | None = None
@@ -427,6 +485,7 @@ class Instance:
                 self._end_call(cause)
             case Start():
                 self._memory_before = cause.memory
+                self.usage = add_usage(self.usage, cause.usage or {})
                 if self._big_start and isinstance(big := self._big_start[1], Big):
                     self.memory = big.data()
                 else:
@@ -438,7 +497,7 @@ class Instance:
             case Kept():
                 self._keep(cause)
             case Signalled():
-                self._take_signal(cause)
+                self._signals.add(self._entry, cause)
             case Interrupted():
                 # Only once, so that a repeated cancellation does not cut a clean-up short.
                 if self._main and self._interruption is None and self._main.cancel():
@@ -456,12 +515,6 @@ class Instance:
             return
         self.usage = add_usage(self.usage, kept.outcome.usage if kept.outcome else {})
 
-    def _take_signal(self, signal: Signalled) -> None:
-        self._signals[signal.name].append(signal.value)
-        for receiver in self._receivers[signal.name]:
-            if not receiver.done():
-                receiver.set_result(None)
-
     def _end_call(self, ended: CallEnded) -> None:
         if ended.usage:
             self.usage = add_usage(self.usage, ended.usage)
@@ -473,7 +526,12 @@ class Instance:
 
     async def _run(self) -> Json:
         capability = self._definition.capability
-        output = await self._definition.handler(WorkflowContext(self), self._take_input())
+        try:
+            output = await self._definition.handler(WorkflowContext(self), self._take_input())
+        except* _ContinuesAsNew:  # a task group may have wrapped it
+            self._continues = True
+        if self._continues and self._next_input:
+            return self._next_input
         gives, what = capability._output, capability._the_output
         valid = gives.validate(output, what)
         # A record's run has no caller with the type: its output is for whoever reads the topic.
@@ -511,7 +569,8 @@ class Instance:
             return self._raised(bad, self._main_ended_at)
         outcome = Outcome(usage=self.usage)
         outcome.output_json = self._main.result()
-        return Ending(outcome, memory_before=self._memory_before, memory=memory)
+        unreceived = self._signals.entries if self._continues else None
+        return Ending(outcome, None, self._memory_before, memory, unreceived)
 
     def _cancel_leftovers(self) -> None:
         for task, protected in list(self.loop.tasks.items()):

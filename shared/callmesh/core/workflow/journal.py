@@ -4,12 +4,17 @@ Entries are numbered from 0 with no gap, and those that have been delivered come
 finds a journal's length and its place in it from that alone, so a gap would cut the run's past off.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.commands import Step
-from callmesh.protocol.limits import MAX_JOURNAL_BYTES, MAX_JOURNAL_ENTRIES
+from callmesh.protocol.limits import (
+    LONG_JOURNAL_BYTES,
+    LONG_JOURNAL_ENTRIES,
+    MAX_JOURNAL_BYTES,
+    MAX_JOURNAL_ENTRIES,
+)
 from callmesh.protocol.names import Changelog
 from callmesh.protocol.rows import (
     CallEnded,
@@ -29,7 +34,7 @@ class Journal:
 
     __slots__ = (
         *("_data_key", "_last_at", "_run_key", "_state"),
-        *("delivered", "length", "size", "wake_at"),
+        *("crowded", "delivered", "length", "size", "wake_at"),
     )
 
     def __init__(
@@ -46,6 +51,7 @@ class Journal:
         self.length = self.size = self.delivered = 0
         self._last_at = 0.0
         self.wake_at: float | None = None
+        self.crowded: Sequence[str] = ()
 
     def _scan(self) -> None:
         while value := self._state.table.get(entry_key(self._run_key, self.length)):
@@ -56,7 +62,7 @@ class Journal:
             entry = self[self.delivered - 1]
             self._last_at = max(self._last_at, entry.at)
             if entry.reaction is not None:
-                self.wake_at = entry.reaction.wake_at
+                self.wake_at, self.crowded = entry.reaction.wake_at, entry.reaction.crowded or ()
                 break
             self.delivered -= 1
 
@@ -76,6 +82,10 @@ class Journal:
         if self.wake_at is None or self.wake_at > self._state.world.now:
             return False
         return not self.has_undelivered or self._last_at < self.wake_at
+
+    @property
+    def is_long(self) -> bool:
+        return self.delivered >= LONG_JOURNAL_ENTRIES or self.size >= LONG_JOURNAL_BYTES
 
     def is_interrupted(self) -> bool:
         return any(isinstance(entry.cause, Interrupted) for entry in self.read(0, self.length))
@@ -106,6 +116,7 @@ class Journal:
         self._last_at = max(self._last_at, entry.at)
         if entry.reaction is not None:
             self.delivered, self.wake_at = number + 1, entry.reaction.wake_at
+            self.crowded = entry.reaction.crowded or ()
 
     def write_delivered(self, entry: EntryRow, step: Step, revision: int) -> None:
         """For the next entry. Its reaction is worked out only if its row comes to be written."""
@@ -117,7 +128,7 @@ class Journal:
         draft = partial(_with_reaction, entry, step, revision)
         self._state.table.add(entry_key(self._run_key, number), draft, size)
         self.length = self.delivered = number + 1
-        self.size, self.wake_at = self.size + size, step.wake_at
+        self.size, self.wake_at, self.crowded = self.size + size, step.wake_at, step.crowded
         self._last_at = max(self._last_at, entry.at)
 
     def append(self, cause: Cause) -> None:

@@ -1,0 +1,110 @@
+"""Signals that wait outside a run's journal, because the run is behind with those that it has.
+
+Without this, a sender that is faster than the run would fill its journal, and each new start would
+copy the whole backlog. Signals of one name always keep their order. Those of other names pass a
+name that is crowded, as the run could have received them first anyway.
+"""
+
+import heapq
+from collections.abc import Collection, Iterator
+
+from callmesh.core.runs.run import Run
+from callmesh.core.serving.early import Early
+from callmesh.core.state.partition_state import PartitionState
+from callmesh.core.workflow.commands import RunId
+from callmesh.protocol import limits
+from callmesh.protocol.messages import Signal
+from callmesh.protocol.rows import MailboxRow, MailRow, row_key
+from callmesh.protocol.values import OverLimit
+
+_MAX_NAMES = 100  # the signals of any further name go straight to the journal
+
+
+class Mailboxes:
+    def __init__(self, state: PartitionState, early: Early) -> None:
+        self._state = state
+        self._early = early
+
+    def check_room(self, run: Run) -> None:
+        box = self._box_of(run.id)
+        if box and (
+            box.count >= limits.MAX_MAILBOX_SIGNALS or box.size >= limits.MAX_MAILBOX_BYTES
+        ):
+            raise OverLimit(f"{box.count:,} signals, of {box.size:,} bytes, wait for this run")
+
+    def keep(self, run: Run, signal: Signal) -> bool:
+        """False if it can go to the journal now."""
+        box, journal = self._box_of(run.id), run.journal
+        is_behind = journal.length - journal.delivered >= limits.MAX_UNRECEIVED_SIGNALS
+        if not (box or is_behind or signal.name in journal.crowded):
+            return False
+        data_key = run.row.request.data_key
+        box = box or MailboxRow(data_key=data_key, workflow=run.id[0], run_id=run.id[1])
+        has_no_place = signal.name not in box.names and len(box.names) >= _MAX_NAMES
+        if has_no_place or not self._state.world.table.has_history:
+            return False
+        first, end = box.names.get(signal.name, (0, 0))
+        mail = MailRow(data_key=data_key, signal=signal, order=box.orders)
+        box.size += self._state.put(_mail_key(box, signal.name, end), mail)
+        box.names[signal.name], box.orders = (first, end + 1), box.orders + 1
+        self._save(box)
+        return True
+
+    def has_ready(self, run: Run) -> bool:
+        box = self._box_of(run.id)
+        return box is not None and any(name not in run.journal.crowded for name in box.names)
+
+    def take_ready(self, run: Run) -> list[Signal]:
+        """The oldest few that the run has room for."""
+        box = self._box_of(run.id)
+        return self._take(box, run.journal.crowded) if box else []
+
+    def give_up_at(self, run: RunId, when: float | None) -> None:
+        """For a run that has ended, or with None for one that is retried."""
+        if box := self._box_of(run):
+            box.give_up_at = when
+            self._save(box)
+
+    def on_due(self, key: str) -> None:
+        signals = self._take(self._state.read(key, MailboxRow), ())
+        self._early.dead_letter(signals, "ended before it had room for it")
+
+    def _take(self, box: MailboxRow, but_for: Collection[str]) -> list[Signal]:
+        queues = (self._queue(box, name) for name in [*box.names] if name not in but_for)
+        signals, size_before = [], box.size
+        for _, key, mail in heapq.merge(*queues):
+            box.size -= len(self._state.table.get(key) or b"")
+            self._state.delete(key)
+            first, end = box.names[mail.signal.name]
+            box.names[mail.signal.name] = first + 1, end
+            signals.append(mail.signal)
+            is_enough = size_before - box.size >= limits.MAX_UNRECEIVED_BYTES
+            if is_enough or len(signals) == limits.MAX_UNRECEIVED_SIGNALS:
+                break
+        box.names = {name: span for name, span in box.names.items() if span[0] < span[1]}
+        self._save(box)
+        return signals
+
+    def _queue(self, box: MailboxRow, name: str) -> Iterator[tuple[int, str, MailRow]]:
+        for number in range(*box.names[name]):
+            key = _mail_key(box, name, number)
+            if mail := self._state.get(key, MailRow):
+                yield mail.order, key, mail
+            else:  # it has been erased, and so has the rest
+                box.names[name] = 0, 0
+                return
+
+    def _box_of(self, run: RunId) -> MailboxRow | None:
+        is_any = "mailboxes" in self._state.table.state.tallies
+        return self._state.get(row_key("mailbox", *run), MailboxRow) if is_any else None
+
+    def _save(self, box: MailboxRow) -> None:
+        key = row_key("mailbox", box.workflow, box.run_id)
+        if box.names:
+            self._state.put(key, box)
+        else:
+            self._state.delete(key)
+
+
+def _mail_key(box: MailboxRow, name: str, number: int) -> str:
+    return row_key("mail", box.workflow, box.run_id, name, number)
