@@ -12,16 +12,21 @@ from typing import Any, TypeVar
 
 from callmesh import forks
 from callmesh.client import Client
-from callmesh.errors import SetupError
+from callmesh.errors import BrokerUnreachable, SetupError
 from callmesh.settings import Settings
 
 T = TypeVar("T")
 
 _CLOSED = "the client was closed; get the call again with client.handle"
 _FORKED = "this began before the process forked: begin it again, as with handle.events()"
+_STUCK = (
+    "This process was forked while its parent was using Kafka, which can leave a lock of the C "
+    "library held. If Kafka is up, restart this process, and make no call before the fork."
+)
 
 _running: set["ClientThread"] = set()
 _is_exiting = False
+_was_forked_in_use = False
 
 
 class ClientThread:
@@ -108,6 +113,10 @@ class ClientThread:
         try:
             await self.client.__aenter__()
         except Exception as error:
+            if _was_forked_in_use and isinstance(error, BrokerUnreachable):
+                error.add_note(_STUCK)
+                if "no answer" in str(error):
+                    forks.leak(error)  # freeing its Kafka client would wait for the stuck thread
             self.stop()
             self._connected.set_exception(error)
             return
@@ -167,6 +176,8 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
+    global _was_forked_in_use
+    _was_forked_in_use |= bool(_running)
     forks.leak(list(_running))
     _running.clear()
 
