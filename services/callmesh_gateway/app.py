@@ -21,9 +21,11 @@ from callmesh_gateway.api import (
     downloads,
     inbox,
     letters,
+    messages,
     overview,
     related,
     runs,
+    schedules,
     steering,
 )
 from callmesh_gateway.api.common import PROBLEMS
@@ -51,8 +53,8 @@ def create_app(gateway: Gateway, access: Access) -> FastAPI:
     )
     app.state.gateway = gateway
     token = [Depends(HTTPBearer(auto_error=False))]  # for the description; the guard checks it
-    about_runs = runs, steering, related, downloads, agui
-    for part in *about_runs, agents, activity, inbox, letters, overview, backlog:
+    about_runs = runs, steering, messages, related, downloads, agui
+    for part in *about_runs, agents, activity, inbox, letters, overview, backlog, schedules:
         app.include_router(part.router, prefix="/api", dependencies=token, responses=PROBLEMS)
     app.mount("/static", StaticFiles(directory=_CONSOLE))
 

@@ -43,7 +43,7 @@ class Sample:
     @property
     def point(self) -> Point:
         backlogs = self.backlogs.values()
-        unread = len(self.unread.requests) + sum(self.unread.beyond.values())
+        unread = sum(each.unread for each in backlogs) + sum(self.unread.beyond.values())
         since = min((each.since for each in backlogs if each.since), default=self.ended_at)
         queued = sum(each.queued for each in backlogs)
         return Point(self.ended_at, unread, queued, max(self.ended_at - since, 0))
@@ -102,10 +102,11 @@ class Sampler:
         began_at, unread = time.time(), read_unread(self._cluster, offers)
         groups = self._database.db.execute(
             "SELECT held_for, min(held_since), hold_kind, count(*) FROM runs "
-            "WHERE held_for IS NOT NULL GROUP BY held_for, hold_kind"
+            "WHERE held_for IS NOT NULL AND held_since <= ? GROUP BY held_for, hold_kind",
+            (now := time.time(),),
         )
         hold_ups = [(HoldUp(*columns), count) for *columns, count in groups]
-        return Sample(began_at, time.time(), unread, backlogs_of(unread, hold_ups, paused))
+        return Sample(began_at, now, unread, backlogs_of(unread, hold_ups, paused, now))
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

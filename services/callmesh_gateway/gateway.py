@@ -7,9 +7,10 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from starlette.exceptions import HTTPException
 
@@ -19,9 +20,11 @@ from callmesh.errors import SetupError, StoreDown
 from callmesh.kafka.encryption import check_ring, check_store
 from callmesh.kafka.inspector import CLOCK_MARGIN_SECONDS
 from callmesh.operator_client import OperatorClient
+from callmesh.protocol.base import NEEDS_FORMAT_2
 from callmesh.protocol.big import Big
 from callmesh.protocol.json_schema import check_against
 from callmesh.protocol.messages import Cancel, Failure, Outcome, Result, Signal, Steering
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import RunRow
@@ -30,14 +33,22 @@ from callmesh.protocol.values import check_id
 from callmesh.settings import Settings
 from callmesh.views.questions import QuestionView
 from callmesh.views.runs import RunView
+from callmesh.workflow_context import start_time
 from callmesh_gateway.access import User
 from callmesh_gateway.actions import Actions, Asker
 from callmesh_gateway.backlog import Sampler
 from callmesh_gateway.big_values import BigValues
+from callmesh_gateway.census import CensusTaker
 from callmesh_gateway.feed import Feed, Registry
 from callmesh_gateway.index import gaps
 from callmesh_gateway.index.database import Database
-from callmesh_gateway.index.events import Frame, first_event_at, is_marked, refusal_of
+from callmesh_gateway.index.events import (
+    Frame,
+    first_event_at,
+    is_marked,
+    position_before_latest,
+    refusal_of,
+)
 from callmesh_gateway.index.runs import question_of, view_of
 from callmesh_gateway.outcomes import SKEW_SECONDS, Outcomes
 from callmesh_gateway.sweeper import Sweeper
@@ -52,6 +63,19 @@ _INDEXING_SECONDS = 5.0
 _STORING_SECONDS = 60.0
 # An agent's events are sent at once, so they can be written before its call's first event is.
 _EARLY_EVENT_SECONDS = 5.0
+RECENT_EVENTS = 2000
+
+
+class Terms(NamedTuple):
+    """What a call may have besides its input, as in `Client.start`."""
+
+    timeout: float | None = None
+    priority: Priority | None = None
+    delay: float | None = None
+    at: datetime | None = None
+
+
+_NO_TERMS = Terms()
 
 
 @dataclass(frozen=True)
@@ -115,6 +139,7 @@ class Gateway:
         self.fault: asyncio.Future[SetupError] = self._loop.create_future()
         self.viewers = Viewers(database, lambda: self.feed.current_at)
         self.sampler = Sampler(self.inspector.cluster, database, self.registry)
+        self.census = CensusTaker(self.inspector)
         self.outcomes = Outcomes(lambda: self.sampler.latest, lambda: self.feed.current_at)
         self.actions = Actions(settings, operator, database, self.outcomes, self.registry.directory)
 
@@ -221,7 +246,10 @@ class Gateway:
 
         return await until(if_ended, seconds) or self._find(run.id, run.capability) or run
 
-    def events(self, run: Run, after: int = -1) -> AsyncGenerator[list[Frame], None]:
+    def events(
+        self, run: Run, after: int = -1, *, recent: bool = False
+    ) -> AsyncGenerator[list[Frame], None]:
+        """`recent` bounds the past of a run that continues as new, which nothing else does."""
         if self.viewers.count >= MAX_VIEWERS:
             raise HTTPException(429, f"{MAX_VIEWERS:,} viewers are connected", {"Retry-After": "5"})
 
@@ -232,7 +260,10 @@ class Gateway:
             if not (is_complete or self._has_events_of(now)):
                 return None
             since = now.began - CLOCK_MARGIN_SECONDS
-            return Subtree(now.root, now.id, now.capability, since), now.has_ended
+            tree = Subtree(now.root, now.id, now.capability, since)
+            if recent and now.view and now.view.continued:
+                tree.position = position_before_latest(self.database.db, now.root, RECENT_EVENTS)
+            return tree, now.has_ended
 
         return self.viewers.follow_once_indexed(if_indexed, after)
 
@@ -278,13 +309,15 @@ class Gateway:
     # Acting.
 
     async def start(
-        self, user: User, capability: str, value: Any, key: str | None, timeout: float | None = None
+        self, user: User, capability: str, value: Any, key: str | None, terms: Terms = _NO_TERMS
     ) -> Run:
         offer = self.offer(capability)
         try:
             run_id = uuid.uuid4().hex[:24] if key is None else check_id("an idempotency key", key)
             if run_id in (".", ".."):
                 raise ValueError("an idempotency key cannot be only dots, which no URL can hold")
+            if start_time(terms.delay, terms.at, time.time()):
+                check_format(offer, "a call that is put off")
             is_big = await asyncio.to_thread(self._check_input, offer, value)
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
@@ -299,7 +332,7 @@ class Gateway:
             await self.actions.record(attempt)
             try:
                 async with asyncio.timeout(_STORING_SECONDS if needs_store else None):
-                    await self.client.start(capability, value, id=run_id, timeout=timeout)
+                    await self.client.start(capability, value, id=run_id, **terms._asdict())
             except TimeoutError:
                 why = f"the blob store did not take the input within {_STORING_SECONDS:g} s"
                 raise HTTPException(503, why) from None
@@ -352,6 +385,12 @@ class Gateway:
             return run.view.service, run.view.partition
         offer = self.offer(run.capability)
         return offer.service, offer.partition_for(run.id)
+
+
+def check_format(offer: Registration, what: str) -> None:
+    """Before the action is recorded. A worker of the first release would pass over it."""
+    if not offer.has_history:
+        raise HTTPException(409, f"service {offer.service}: {what} {NEEDS_FORMAT_2}")
 
 
 def cancellation(run: Run, asker: Asker, reason: str | None = None) -> Cancel:

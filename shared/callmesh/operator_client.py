@@ -7,15 +7,19 @@ is not exported, and can change in any release.
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Any, Self
 
-from callmesh.client import Client
+from callmesh.client import Client, Handle
+from callmesh.core.outside import new_id, new_query
 from callmesh.core.state.directory import Directory
-from callmesh.kafka.inspector import Inspector
-from callmesh.protocol.messages import Answer, Outcome
+from callmesh.kafka.inspector import Inspector, Located
+from callmesh.protocol.messages import Answer, AnswerTo, Outcome, ScheduleCommand, Signal
 from callmesh.protocol.records import Record
 from callmesh.settings import Settings
 from callmesh.views.questions import QuestionView
+from callmesh.views.schedules import ScheduleView
+
+_QUERY_PAUSE_SECONDS = 0.25
 
 
 class OperatorClient:
@@ -40,6 +44,34 @@ class OperatorClient:
     ) -> tuple[Record, asyncio.Future[Outcome]]:
         """The record to send, and the worker's reply to come."""
         return self.client._prepare_command(view.service, view.partition, answer)
+
+    def schedule_record(self, view: ScheduleView, command: ScheduleCommand) -> Record:
+        """It has a reply address, without which a refusal would become a dead letter."""
+        return self.client._prepare_command(view.service, view.partition, command)[0]
+
+    def expect_answer(self, signal: Signal) -> asyncio.Future[Outcome]:
+        """Makes the signal ask for an answer, and gives the run's reply to come."""
+        signal.answer_to = self._new_answer_to()
+        return self.client._expect(signal.capability, signal.answer_to.id)
+
+    async def query(self, place: Located, name: str | None, seconds: float) -> Outcome:
+        """As `Handle.query`, but it gives the whole reply, which says whether it has a secret."""
+        handle: Handle[Any] = self.client.handle(place.call_id)
+        handle._place, why = place, "no worker has answered"
+        query = new_query(place.capability, place.call_id, name, self._new_answer_to())
+        try:
+            async with asyncio.timeout(seconds):
+                while (
+                    failure := (reply := await handle._put(query)).failure
+                ) and failure.retryable:
+                    why = failure.message
+                    await asyncio.sleep(_QUERY_PAUSE_SECONDS)
+        except TimeoutError:
+            raise TimeoutError(f"run {handle.id} gave no answer in {seconds:g} s: {why}") from None
+        return reply
+
+    def _new_answer_to(self) -> AnswerTo:
+        return AnswerTo(id=new_id(), partition=self.client._replies.partition)
 
 
 def last_heard(directory: Directory) -> dict[str, float]:

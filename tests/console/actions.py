@@ -196,12 +196,39 @@ def stop_a_chat(mesh):
     return Action(address, "Stop", lambda: _events(mesh, run, "ended"))
 
 
+def _schedule(mesh, verb, **manner):
+    name = unique("schedule")
+    body = {"name": name, "capability": "write", "input": name, "every": 3600}
+    mesh.api.post("/schedules", body, status=200)
+
+    def count():
+        rows = [row for row in mesh.rig.json("schedules", "list") if row["name"] == name]
+        if verb == "Run now":
+            return _runs_with(mesh, name)
+        return 1 - len(rows) if verb == "Remove" else int(rows[0]["status"] == "paused")
+
+    return Action(f"schedules/{name}", f"{verb}: {name}", count, **manner)
+
+
+def pause_a_schedule(mesh):
+    return _schedule(mesh, "Pause", may_be_done_twice=True)
+
+
+def run_a_schedule(mesh):
+    return _schedule(mesh, "Run now", is_for_each_window=True)
+
+
+def remove_a_schedule(mesh):
+    return _schedule(mesh, "Remove", confirm="Remove it")
+
+
 EVERY = [
     *(approve_a_reply, edit_a_reply, reject_a_reply, approve_a_call, reject_a_call),
     *(answer_a_question, pause_a_run, resume_a_run, cancel_a_run, retry_a_run),
     *(pause_a_capability, resume_a_capability, redrive_a_group, discard_a_group),
     *(redrive_a_letter, discard_a_letter, correct_a_letter),
     *(start_a_run, send_a_message, stop_a_chat),
+    *(pause_a_schedule, run_a_schedule, remove_a_schedule),
 ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from callmesh import Capability, Retry, TerminalError
 from callmesh.patterns import Reassign, Task, run_plan
 from gateway.services import FOLDER, add, service, write
+from on_kafka import lasting
 
 pay = Capability("pay", str, str)
 one_at_a_time = Capability("one_at_a_time", str, str)
@@ -16,6 +17,7 @@ reassigned = Capability("reassigned", str, Any)
 refuse = Capability("refuse", list[int], int)
 unwrite = Capability("unwrite", str, str)
 
+lasting.serve_on(service)
 service.agent(pay, approval="payments")(lambda ctx, text: f"paid {text}")
 
 

@@ -6,7 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 
+from callmesh.protocol.reports import TenantLoad
 from callmesh.views.backlog import Backlog, UnreadRequest
+from callmesh.views.tenants import tenants_of
 from callmesh_gateway.api.common import Mesh, Text
 from callmesh_gateway.headlines import headline_of, value_in
 from callmesh_gateway.index.runs import has_run
@@ -25,6 +27,7 @@ class Waiting(BaseModel):
     title: str | None
     customer: str | None
     input: str = Field(description="JSON text, cut to 2 kB")
+    not_before: float | None = Field(description="Until then it is put off, and is not counted")
 
 
 class BacklogNow(BaseModel):
@@ -38,6 +41,19 @@ class BacklogNow(BaseModel):
     capabilities: dict[str, Backlog]
     matching: int = Field(description="How many unread requests pass the filter")
     requests: list[Waiting] = Field(description="The newest of those. Runs' calls are left out.")
+
+
+class Tenants(BaseModel):
+    at: float = Field(description="When the workers were asked")
+    tenants: list[TenantLoad] = Field(description="Summed over workers")
+    down: list[str] = Field(description="Services that did not answer, and so are left out")
+
+
+@router.get("/tenants")
+async def show_tenants(mesh: Mesh) -> Tenants:
+    """What each tenant has running and waiting, for the capabilities that have `fair_by`."""
+    at, census = await mesh.census.fresh()
+    return Tenants(at=at, tenants=tenants_of(census.standings), down=census.down)
 
 
 @router.get("/backlog")

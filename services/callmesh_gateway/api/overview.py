@@ -118,7 +118,7 @@ async def show_overview(
             bucket.backlog, bucket.queued, bucket.oldest_wait = unread, queued, oldest_wait
     of_service = Counter({each.service: 0 for each in mesh.registry.directory.serving()})
     if sample:
-        of_service.update(request.service for request in sample.unread.requests)
+        of_service.update(request.service for request in sample.unread.due(sample.ended_at))
         of_service.update(sample.unread.beyond)
     # Old events bring old edges while they are being indexed.
     recent = "SELECT caller, callee FROM edges WHERE seen_at >= ?"

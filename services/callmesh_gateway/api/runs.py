@@ -7,11 +7,12 @@ from sqlite3 import Connection, Row
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field
 
 from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.json_numbers import from_text
 from callmesh.protocol.messages import Result
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.rows import RunRow
 from callmesh.views.runs import RunStatus
 from callmesh_gateway.api.common import (
@@ -30,7 +31,7 @@ from callmesh_gateway.api.common import (
 )
 from callmesh_gateway.api.downloads import BigValue
 from callmesh_gateway.conversation import input_for, text_of
-from callmesh_gateway.gateway import Run
+from callmesh_gateway.gateway import RECENT_EVENTS, Run, Terms
 from callmesh_gateway.headlines import labels_of
 from callmesh_gateway.index import texts
 from callmesh_gateway.index.events import Frame
@@ -58,6 +59,11 @@ class RunSummary(BaseModel):
     started_at: float | None = None
     ended_at: float | None = None
     usage: dict[str, float] = {}
+    priority: Priority | None = None
+    tenant: str | None = None
+    not_before: float | None = Field(default=None, description="While it is put off")
+    schedule: str | None = Field(default=None, description="The name of the one that started it")
+    continued: int | None = Field(default=None, description="How often it has continued as new")
 
 
 class RunDetail(RunSummary):
@@ -80,6 +86,9 @@ class RunPage(BaseModel):
 class NewRun(Body):
     input: Any = None
     timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    priority: Priority | None = None
+    delay: float | None = Field(default=None, description="Seconds after which it begins")
+    at: AwareDatetime | None = Field(default=None, description="When it begins, instead of `delay`")
 
 
 class NewMessage(Body):
@@ -136,7 +145,8 @@ async def start_run(
     # From the request's own JSON, since `body` has lost the digits that a float cannot hold.
     given = request.scope["json"].get("input")
     value = await asyncio.to_thread(from_text, given, mesh.offer(name).input_schema, "the input")
-    run = await mesh.start(user, name, value, key, body.timeout)
+    terms = Terms(body.timeout, body.priority, body.delay, body.at)
+    run = await mesh.start(user, name, value, key, terms)
     run = await mesh.ended(run, wait) if wait else run
     response.status_code = 200 if run.has_ended else 202
     return detail_of(run, reveal)
@@ -194,9 +204,12 @@ async def follow_run(
     mesh: Mesh,
     run: TheRun,
     last_event_id: Annotated[int, Header(ge=-1, lt=2**63)] = -1,
+    recent: Annotated[
+        bool, Query(description=f"If it has continued as new, begin {RECENT_EVENTS:,} events back")
+    ] = False,
 ) -> EventStream:
     """The events of the run and all below it, and then one named `end`."""
-    return EventStream(_as_server_sent(mesh.events(run, last_event_id)))
+    return EventStream(_as_server_sent(mesh.events(run, last_event_id, recent=recent)))
 
 
 async def _as_server_sent(batches: AsyncGenerator[list[Frame], None]) -> AsyncIterator[str]:

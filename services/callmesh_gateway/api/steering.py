@@ -1,16 +1,14 @@
-"""Cancels, pauses, signals and retries runs.
+"""Cancels, pauses and retries runs.
 
 A 204 says that Kafka has the command. `/audit` says when a worker has taken or refused it.
 """
 
-import asyncio
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, Field
 
-from callmesh.core.outside import new_signal
-from callmesh.protocol.messages import PauseRun, RetryRun, Signal
+from callmesh.protocol.messages import PauseRun, RetryRun
 from callmesh.protocol.rows import RunRow
 from callmesh_gateway.api.common import Asking, Body, Mesh, TheRun
 from callmesh_gateway.gateway import Gateway, Run, cancellation
@@ -20,11 +18,6 @@ router = APIRouter(tags=["runs"])
 
 class Cancellation(Body):
     reason: Annotated[str, Field(max_length=500)] | None = None
-
-
-class NewSignal(Body):
-    name: Annotated[str, Field(min_length=1, max_length=256)]
-    value: Any = None
 
 
 class Retrying(BaseModel):
@@ -49,22 +42,6 @@ async def resume_run(mesh: Mesh, asker: Asking, run: TheRun) -> None:
     await mesh.steer(asker, "resume", run, lambda: _pause(mesh, run, paused=False))
 
 
-@router.post("/runs/{run_id}/signals", status_code=204)
-async def signal_run(mesh: Mesh, asker: Asking, run: TheRun, body: NewSignal) -> None:
-    about, has_store = (run.capability, run.id, body.name), mesh.big_values.has_store
-    signal = await asyncio.to_thread(new_signal, *about, body.value, has_store=has_store)
-    # Unlike the other commands, a signal that is sent twice is not refused by its worker.
-    if asker.key and not mesh.knows_every_key():
-        why = "the index may lack an earlier use of that key: try again shortly"
-        raise HTTPException(503, why, {"Retry-After": "5"})
-
-    def message() -> Signal:
-        _open_workflow(mesh, run)
-        return signal
-
-    await mesh.steer(asker, "signal", run, message, body.name)
-
-
 @router.post("/runs/{run_id}/retry", status_code=204)
 async def retry_run(mesh: Mesh, asker: Asking, run: TheRun, body: Retrying | None = None) -> None:
     """Restarts a failed or cancelled run from its failure."""
@@ -81,7 +58,7 @@ def _retry(run: Run, seen: Retrying | None) -> RetryRun:
 
 
 def _pause(mesh: Gateway, run: Run, *, paused: bool) -> PauseRun:
-    return PauseRun(capability=_open_workflow(mesh, run).capability, call_id=run.id, paused=paused)
+    return PauseRun(capability=open_workflow(mesh, run).capability, call_id=run.id, paused=paused)
 
 
 def _open(run: Run) -> Run:
@@ -90,7 +67,7 @@ def _open(run: Run) -> Run:
     return run
 
 
-def _open_workflow(mesh: Gateway, run: Run) -> Run:
+def open_workflow(mesh: Gateway, run: Run) -> Run:
     if (run.kind or mesh.offer(run.capability).kind) == "agent":
         raise HTTPException(409, f"{run.capability} is an agent, which can only be cancelled")
     return _open(run)

@@ -19,12 +19,14 @@ import { menu, warnings } from "./views/menu.js";
 import { overview } from "./views/overview.js";
 import { run } from "./views/run.js";
 import { runs } from "./views/runs.js";
+import { schedules } from "./views/schedules.js";
 import { signIn } from "./views/sign-in.js";
 import { tryIt } from "./views/try.js";
 
 const PAGES = new Map([
   ["", { title: "Overview", view: overview }],
   ["runs", { title: "Runs", view: (address) => (address.id ? run(address) : runs(address)) }],
+  ["schedules", { title: "Schedules", view: schedules }],
   ["try", { title: "Try it", view: tryIt }],
   ["inbox", { title: "Inbox", view: inbox, counted: "questions" }],
   [

@@ -14,7 +14,7 @@ from callmesh_gateway.index import encrypted_file
 log = logging.getLogger("callmesh.gateway")
 
 # An index of any other version is thrown away and rebuilt, so the tables can change freely.
-_VERSION = 4
+_VERSION = 5
 _APPLICATION = 0x636D6978
 _BUSY_SECONDS = 30.0
 
@@ -84,7 +84,8 @@ CREATE TABLE runs (
     id TEXT, capability TEXT, service TEXT, part INTEGER, root TEXT, parent TEXT, key TEXT,
     status TEXT, detail TEXT, started_at REAL, ended_at REAL, tokens REAL, usd REAL,
     tried_at REAL, cancelling INTEGER, decision TEXT, held_for TEXT, held_since REAL,
-    hold_kind TEXT, PRIMARY KEY (id, capability)
+    hold_kind TEXT, priority TEXT, tenant TEXT, not_before REAL, schedule TEXT, continued INTEGER,
+    PRIMARY KEY (id, capability)
 );
 CREATE INDEX runs_by_start ON runs (started_at);
 CREATE INDEX runs_by_status ON runs (status, started_at);

@@ -169,6 +169,12 @@ def frames_after(db: Connection, root: str, position: int, limit: int) -> list[F
     return [Frame._make([*about, _with_marks(body, marks)]) for *about, body, marks in rows]
 
 
+def position_before_latest(db: Connection, root: str, count: int) -> int:
+    """After which the tree has that many events, or -1 if it has no more than that."""
+    query = "SELECT position FROM events WHERE root = ? ORDER BY position DESC LIMIT 1 OFFSET ?"
+    return next((position for (position,) in db.execute(query, (root, count))), -1)
+
+
 def first_event_at(
     db: Connection, root: str, call_id: str, earliest: float, latest: float
 ) -> float | None:

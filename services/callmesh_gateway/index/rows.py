@@ -1,4 +1,4 @@
-"""Mirrors the rows that say how runs and questions stand, with a copy for each partition.
+"""Mirrors the rows of runs, questions and schedules, with a copy for each partition.
 
 Two rules make the result independent of the order in which partitions are read.
 
@@ -26,7 +26,7 @@ from callmesh_gateway.index import runs
 from callmesh_gateway.index.database import skipping_the_unreadable
 
 _OUTLASTING_TOMBSTONES = ("run/", "job/", "question/")
-_KINDS = (b"run/", b"job/", b"call/", b"question/")
+_KINDS = (b"run/", b"job/", b"call/", b"question/", b"schedule/")
 _FLAGGED, _SEALED = 1, 2  # values of `rows.deleted`, which is 0 for a live copy
 _THE_COPY = "service = ? AND lane = ? AND part = ? AND key = ?"
 _OWNER = "service, key, run_id, capability"
@@ -161,6 +161,9 @@ def _delete(db: Connection, copy: _CopyId) -> list[runs.Owner]:
 
 
 def _store(db: Connection, copy: _CopyId, value: bytes) -> list[runs.Owner]:
+    if copy.key.startswith("schedule/"):
+        db.execute("REPLACE INTO rows VALUES (?, ?, ?, ?, NULL, NULL, 0, ?, NULL)", (*copy, value))
+        return []
     with skipping_the_unreadable(copy):
         if run := _run_of(copy.key, value):
             body = b"" if copy.key.startswith("entry/") else value

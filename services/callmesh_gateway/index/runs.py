@@ -19,7 +19,7 @@ from callmesh_gateway.index.database import skipping_the_unreadable
 
 
 class Owner(NamedTuple):
-    """A row's key, and the run that the row is about."""
+    """A row's key, and the run that the row is about. For a schedule, the last two are null."""
 
     service: str
     key: str
@@ -58,7 +58,7 @@ def summarise(db: Connection, touched: list[Owner]) -> None:
     for service, key in {owner[:2]: None for owner in touched if owner.key.startswith("question/")}:
         with skipping_the_unreadable(key):
             _summarise_question(db, service, key)
-    for run in {(owner.run_id, owner.capability): None for owner in touched}:
+    for run in {(owner.run_id, owner.capability): None for owner in touched if owner.capability}:
         with skipping_the_unreadable(run):
             _summarise_run(db, run)
 
@@ -125,6 +125,8 @@ def _summarise_run(db: Connection, run: tuple[str, str]) -> None:
         *(usage.get("tokens", 0), usage.get("usd", 0), row.tried_at, view.is_cancelling),
         labels.get("decision"),
         *(view.hold_up or (None, None, None)),
+        *(request.priority, request.tenant, request.not_before),
+        *(request.schedule and request.schedule.name, view.continued),
     )
     db.execute(f"REPLACE INTO runs VALUES ({', '.join('?' * len(summary))})", summary)
     texts.add_run(db, view, labels.values())

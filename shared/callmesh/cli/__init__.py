@@ -23,6 +23,7 @@ from callmesh.cli import (
     processes,
     replay_check,
     runs,
+    schedules,
     topics,
 )
 from callmesh.cli.output import EXIT_INTERRUPTED, EXIT_UNREACHABLE, EXIT_USAGE, fail
@@ -59,7 +60,7 @@ class _Commands(click.Group):
     commands=[
         *(processes.broker, processes.worker, processes.dev, call.call, replay_check.replay_check),
         *(runs.runs, dlq.dlq, inbox.inbox, agents.agents, topics.topics, doctor.doctor, new.new),
-        *(backlog.backlog, blobs.blobs, keys.keys, erase.erase),
+        *(backlog.backlog, blobs.blobs, keys.keys, erase.erase, schedules.schedules),
     ],
 )
 @click.version_option(package_name="callmesh")

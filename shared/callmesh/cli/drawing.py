@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 from rich.tree import Tree
 
-from callmesh.cli.output import console, duration, plain, shorten, styled
+from callmesh.cli.output import console, counted, duration, plain, shorten, styled
 from callmesh.protocol.events import Event
 from callmesh.views.tree import CallNode, GrowingTree
 
@@ -44,9 +44,16 @@ def _drawn(root: CallNode) -> Tree:
 
 
 def _grow(branch: Tree, node: CallNode) -> None:
-    for child in node.children[:_MAX_CHILDREN]:
+    # Of a run that lasts, the latest calls matter most.
+    shown = node.children[-_MAX_CHILDREN:] if node.continued else node.children[:_MAX_CHILDREN]
+    more = len(node.children) - len(shown)
+    if node.continued and (more or node.calls_left_out):
+        branch.add(Text("earlier calls are left out", style="dim"))
+    for child, following in zip(shown, [*shown[1:], None], strict=False):
         _grow(branch.add(_label(child)), child)
-    if (more := len(node.children) - _MAX_CHILDREN) > 0:
+        if (following.round if following else node.continued) != child.round:
+            branch.add(Text("continued as new", style="dim"))
+    if more and not node.continued:
         branch.add(Text(f"and {more:,} more; -o json has them all", style="dim"))
 
 
@@ -55,6 +62,8 @@ def _label(node: CallNode) -> Text:
     attempts = f", {node.attempts} attempts" if node.attempts > 1 else ""
     label = Text.assemble((plain(node.capability), "bold"), "  ", styled(node.status))
     label.append(f"  {took}{attempts}")
+    if node.continued:
+        label.append(f", continued {counted(node.continued, 'time')}")
     detail = node.failure.message if node.failure else node.output
     if detail := detail or node.streamed or (node.notes[-1] if node.notes else None):
         label.append(f"  {shorten(plain(detail), 160)}", style="dim")
@@ -66,5 +75,7 @@ def _label(node: CallNode) -> Text:
 
 def event_line(event: Event) -> str:
     detail = event.failure.message if event.failure else event.text or event.output or event.input
+    if event.kind == "continued":
+        return f"{event.capability} continued as new"
     attempt = f" (attempt {event.attempt})" if event.attempt > 1 else ""
     return f"{event.capability} {event.kind}{attempt}" + (f": {shorten(detail)}" if detail else "")

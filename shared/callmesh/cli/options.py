@@ -43,6 +43,11 @@ console_option = click.option(
     show_default=True,
     help="The gateway's, or 0 for none.",
 )
+priority_option = click.option(
+    "--priority",
+    type=click.Choice(["low", "normal", "high", "urgent"]),
+    help="How soon it is served, beside other calls that wait.",
+)
 seconds = click.FloatRange(0, 10**9, min_open=True)
 
 

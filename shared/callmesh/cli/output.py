@@ -28,7 +28,7 @@ _PIPE_WIDTH = 240
 _MAX_CELL = 120
 
 _COLOURS = {
-    "green": ("completed", "answered", "serving"),
+    "green": ("completed", "answered", "serving", "active"),
     "red": ("failed", "parked", "rejected", "down"),
     "yellow": ("held", "retrying", "escalated", "paused", "cancelled"),
 }

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from callmesh.cli import options
+from callmesh.cli import options, run_messages
+from callmesh.cli.locating import locate, locate_open, one_run, send
 from callmesh.cli.output import (
     EXIT_FAILED,
     EXIT_STILL_RUNNING,
     EXIT_USAGE,
     age,
+    counted,
     duration,
     fail,
     print_fields,
@@ -27,18 +29,12 @@ from callmesh.cli.output import (
 
 if TYPE_CHECKING:
     from callmesh.kafka.inspector import Inspector, Located
-    from callmesh.protocol.messages import Steering
 
 _STATUSES = ("running", "waiting", "held", "paused", "parked", "completed", "failed", "cancelled")
 _TEXT_LIMIT = 100
 
-_one_run = options.stack(
-    click.argument("run_id", metavar="RUN"),
-    click.option("--capability", help="If two capabilities have a run with this id."),
-)
 
-
-@click.group()
+@click.group(commands=[run_messages.signal, run_messages.query])
 def runs() -> None:
     """Inspect and steer runs.
 
@@ -72,7 +68,7 @@ def list_runs(
     from callmesh.protocol.limits import MAX_RUNS_PER_QUERY
 
     most = limit or (_TEXT_LIMIT if output == "text" else None)
-    last = _locate(mesh, before, capability).view if before else None
+    last = locate(mesh, before, capability).view if before else None
     wanted = {"statuses": sorted(set(statuses)), "capability": capability, "key": key}
     page = min(most + 1, MAX_RUNS_PER_QUERY) if most else MAX_RUNS_PER_QUERY
     rows: list[dict[str, Any]] = []
@@ -95,16 +91,18 @@ def list_runs(
 
 
 @runs.command()
-@_one_run
+@one_run
 @click.option("--follow", is_flag=True, help="Keep drawing until it ends. As JSON: its events.")
 @options.output_option
 @options.with_inspector
 def show(mesh: "Inspector", run_id: str, capability: str | None, follow: bool, output: str) -> None:
     """Show a run's state, and draw its call tree."""
     from callmesh.cli.drawing import print_tree
+    from callmesh.kafka.inspector import RECENT_EVENTS
+    from callmesh.protocol.schedule import time_text
     from callmesh.views.tree import call_tree
 
-    place = _locate(mesh, run_id, capability)
+    place = locate(mesh, run_id, capability)
     view = place.view
     if follow:
         asyncio.run(_follow(mesh, place, output))
@@ -114,7 +112,7 @@ def show(mesh: "Inspector", run_id: str, capability: str | None, follow: bool, o
         waiting["detail"] = f"for a worker of {place.service} to read it"
         print_fields(waiting) if output == "text" else print_json(waiting, output)
         return
-    row = view.row
+    row, request = view.row, view.row.request
     tree = call_tree(view.id, mesh.events_of_run(view))
     if output != "text":
         from callmesh.protocol.slotted import as_json
@@ -126,15 +124,22 @@ def show(mesh: "Inspector", run_id: str, capability: str | None, follow: bool, o
         {
             "run": view.id,
             "capability": f"{view.capability}, on {view.service}",
-            "key": row.request.key,
-            "called by": row.request.parent,
+            "key": request.key,
+            "called by": request.parent,
+            "schedule": request.schedule and request.schedule.name,
+            "priority": request.priority,
+            "tenant": request.tenant,
             "status": f"{view.status}: {view.detail}" if view.detail else view.status,
-            "began": f"{age(row.accepted_at)} ago",
+            "accepted" if request.not_before else "began": f"{age(row.accepted_at)} ago",
+            "not before": request.not_before and time_text(round(request.not_before)),
+            "continued": view.continued and f"as new, {counted(view.continued, 'time')}",
             "took": row.ended_at and duration(row.ended_at - row.accepted_at),
         }
     )
     if row.request.erased:
         say("Its events have been erased, so there is no tree to draw.")
+    elif tree is None and view.continued:
+        say(f"It has no event among its partition's latest {RECENT_EVENTS:,}, so there is no tree.")
     elif tree is None:
         say("Its events have passed their retention, so there is no tree to draw.")
     else:
@@ -157,7 +162,7 @@ async def _follow(mesh: "Inspector", place: "Located", output: str) -> None:
 
 
 @runs.command()
-@_one_run
+@one_run
 @click.option("--wait", type=click.FloatRange(0), help="Seconds.  [default: until it ends]")
 @options.output_option
 @options.with_inspector
@@ -169,7 +174,7 @@ def result(
     from callmesh.protocol.slotted import as_json
     from callmesh.views.runs import result_of
 
-    place, began = _locate(mesh, run_id, capability), time.monotonic()
+    place, began = locate(mesh, run_id, capability), time.monotonic()
     ended = place.view.result if place.view and not place.view.is_masked else None
     if ended is None:
         with closing(mesh.watch(place)) as rows:
@@ -186,7 +191,7 @@ def result(
 
 
 @runs.command()
-@_one_run
+@one_run
 @click.option("--reason", default="cancelled by an operator")
 @click.option("--force", is_flag=True, help="End it now, without running its `finally` blocks.")
 @options.with_inspector
@@ -196,36 +201,14 @@ def cancel(
     """Cancel a run, and every call below it."""
     from callmesh.protocol.messages import Cancel
 
-    place = _locate_open(mesh, run_id, capability)
+    place = locate_open(mesh, run_id, capability)
     message = Cancel(capability=place.capability, call_id=place.call_id, reason=reason, force=force)
-    _send(mesh, place, message)
+    send(mesh, place, message)
     say(f"Cancelling {place.call_id}.")
 
 
-@runs.command(context_settings={"ignore_unknown_options": True})
-@_one_run
-@click.argument("name")
-@click.argument("value", metavar="[JSON]", default="null")
-@options.with_inspector
-def signal(mesh: "Inspector", run_id: str, capability: str | None, name: str, value: str) -> None:
-    """Send a value to a run's `ctx.receive(NAME, ...)`."""
-    from callmesh.core.outside import new_signal
-    from callmesh.protocol.big import Big
-
-    data, place = options.parse_json(value), _locate_open(mesh, run_id, capability)
-    blobs = mesh.cluster.clients.storage.blobs
-    try:
-        message = new_signal(place.capability, place.call_id, name, data, has_store=bool(blobs))
-    except ValueError as error:
-        fail(error, EXIT_USAGE)
-    if blobs and isinstance(message.value, Big):
-        message.value = blobs.write(message.value, place.data_key, {}).as_data()
-    _send(mesh, place, message)
-    say(f"Sent {name} to {place.call_id}.")
-
-
 @runs.command()
-@_one_run
+@one_run
 @options.with_inspector
 def pause(mesh: "Inspector", run_id: str, capability: str | None) -> None:
     """Stop a run, and the runs below it, from going on. Calls that are out still end."""
@@ -233,7 +216,7 @@ def pause(mesh: "Inspector", run_id: str, capability: str | None) -> None:
 
 
 @runs.command()
-@_one_run
+@one_run
 @options.with_inspector
 def resume(mesh: "Inspector", run_id: str, capability: str | None) -> None:
     """Undo a pause."""
@@ -244,22 +227,22 @@ def _set_paused(mesh: "Inspector", run_id: str, capability: str | None, *, pause
     from callmesh.protocol.messages import PauseRun
     from callmesh.protocol.rows import JobRow
 
-    place = _locate_open(mesh, run_id, capability)
+    place = locate_open(mesh, run_id, capability)
     if place.view and isinstance(place.view.row, JobRow):
         fail(f"{place.capability} is an agent: see `callmesh agents pause`", EXIT_USAGE)
-    _send(mesh, place, PauseRun(capability=place.capability, call_id=place.call_id, paused=paused))
+    send(mesh, place, PauseRun(capability=place.capability, call_id=place.call_id, paused=paused))
     return place.call_id
 
 
 @runs.command()
-@_one_run
+@one_run
 @options.with_inspector
 def retry(mesh: "Inspector", run_id: str, capability: str | None) -> None:
     """Restart a failed run from its failure, keeping earlier outcomes."""
     from callmesh.protocol.messages import RetryRun
     from callmesh.protocol.rows import RunRow
 
-    place = _locate(mesh, run_id, capability)
+    place = locate(mesh, run_id, capability)
     view = place.view
     if view is None or view.status not in ("failed", "cancelled"):
         state = view.status if view else "waiting"
@@ -275,30 +258,5 @@ def retry(mesh: "Inspector", run_id: str, capability: str | None) -> None:
         root = view.row.request.root_id
         fail(f"its caller has moved on: retry run {root}, which will retry this one", EXIT_USAGE)
     revision = view.row.revision
-    _send(mesh, place, RetryRun(capability=view.capability, call_id=view.id, revision=revision))
+    send(mesh, place, RetryRun(capability=view.capability, call_id=view.id, revision=revision))
     say(f"Retrying {view.id}; its result will be revision {revision + 1}.")
-
-
-def _locate(
-    mesh: "Inspector", run_id: str, capability: str | None, *, to_steer: bool = False
-) -> "Located":
-    try:
-        return mesh.locate(run_id, capability, or_key=True, to_steer=to_steer)
-    except LookupError as error:
-        fail(error, EXIT_USAGE)
-
-
-def _locate_open(mesh: "Inspector", run_id: str, capability: str | None) -> "Located":
-    place = _locate(mesh, run_id, capability, to_steer=True)
-    if place.view and place.view.row.outcome:
-        fail(f"run {place.call_id} has already ended: it is {place.view.status}", EXIT_USAGE)
-    return place
-
-
-def _send(mesh: "Inspector", place: "Located", message: "Steering") -> None:
-    from callmesh.core.outside import control_record
-    from callmesh.kafka.sender import send_once
-
-    message.data_key = place.data_key
-    record = control_record(mesh.topics, place.service, place.partition, message)
-    send_once(mesh.cluster.clients, [record])

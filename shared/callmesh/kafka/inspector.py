@@ -10,7 +10,7 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -27,21 +27,29 @@ from callmesh.kafka.floors import state_starts
 from callmesh.kafka.reader import BEGINNING, Reader, from_beginning, read_all
 from callmesh.kafka.schemas.letters import LetterFormats
 from callmesh.protocol.events import SIDE_KINDS, Event
-from callmesh.protocol.messages import Request, RunState, message_in
+from callmesh.protocol.messages import Query, Request, RunState, ScheduleCommand, message_in
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Place, Record
+from callmesh.protocol.reports import Standing
 from callmesh.protocol.rows import JobRow, RunRow, decode_row, row_key
 from callmesh.views.letters import Letter, open_letters
 from callmesh.views.questions import QuestionView, all_questions
 from callmesh.views.redrive import Action, Plan, Planner
 from callmesh.views.runs import RunView
-from callmesh.views.schedules import ScheduleView, all_schedules
+from callmesh.views.schedules import ScheduleView, UnreadCommand, after_commands, all_schedules
 
 # Workers' clocks may differ from ours.
 CLOCK_MARGIN_SECONDS = 300.0
 # An agent's events travel apart from its caller's, and can be written after the call's end.
 _LATE_EVENT_SECONDS = 2.0
 _TOPICS_CHECK_SECONDS = 10.0
+# How many of a partition's records are read for a run that continues as new, and so has no bound.
+RECENT_EVENTS = 50_000
+
+
+class Census(NamedTuple):
+    standings: list[Standing]
+    down: list[str]  # the services that have a partition for which no worker answered
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +73,10 @@ class Inspector:
         """Only a running worker notices silence, so a service with an empty group counts too."""
         directory = self._registry()
         services = {entry.service for entry in directory.registrations.values()}
-        directory.silent |= self._without_workers(services)
+        directory.silent |= self.without_workers(services)
         return directory
 
-    def _without_workers(self, services: Collection[str]) -> set[str]:
+    def without_workers(self, services: Collection[str]) -> set[str]:
         groups = {f"{self.topics.namespace}.{name}": name for name in services}
         with suppress(SetupError):  # this login may not ask
             members = self.cluster.members(list(groups))
@@ -90,8 +98,8 @@ class Inspector:
         directory = self._registry()
         check_as_client(directory, self.cluster.clients.storage)
         answering = {name for name, answers in directory.answering.items() if answers}
-        up = answering - directory.silent - self._without_workers(answering)
-        return closing(Asking(self.cluster, self.services(), up, self._without_workers))
+        up = answering - directory.silent - self.without_workers(answering)
+        return closing(Asking(self.cluster, self.services(), up, self.without_workers))
 
     def find(self, ids: Collection[str]) -> list[RunView]:
         """Those that are open, or ended within the duplicate window."""
@@ -106,11 +114,49 @@ class Inspector:
         views = [view for home, rows in tables.items() for view in all_questions(*home, rows)]
         return sorted(views, key=lambda view: view.row.asked_at)
 
-    def schedules(self) -> list[ScheduleView]:
-        """By name."""
-        tables = self.tables(self.services(), only=b"schedule/")
-        views = (view for home, rows in tables.items() for view in all_schedules(*home, rows))
-        return sorted(views, key=lambda view: (view.name, view.service))
+    def census(self) -> Census:
+        with self.asking() as asking:
+            reports = asking.ask_workers(Query(call_id="-", limit=0, census=True), asking.homes)
+        down = sorted({home.service for home in asking.homes if home not in reports})
+        return Census([each.standing for each in reports.values() if each.standing], down)
+
+    def schedules(self, name: str | None = None) -> list[ScheduleView]:
+        """By name, and as they will be once the workers have read every command.
+
+        For one name, it reads only that name's partition of each service.
+        """
+        rows: dict[Place, int] = {}
+        unread: dict[Place, int] = {}
+        for service in self.services():
+            starts = state_starts(self.cluster, service)
+            if name is not None:
+                starts = {
+                    p: starts[p] for p in starts if p.partition == partition_of(name, len(starts))
+                }
+            control = [Place(self.topics.of(service, "control"), p.partition) for p in starts]
+            rows |= starts
+            with suppress(SetupError):  # this login may read only the rows
+                unread |= self._unread_starts(service, control)
+        # The commands first: one that a worker takes meanwhile is then seen twice, and not missed.
+        commands = []
+        with suppress(SetupError):
+            commands = [c for c in self._commands(unread) if name in (None, c.command.name)]
+        tables = self._fold(rows, False, b"schedule/" if name is None else _schedule_key(name))
+        views = (view for home, found in tables.items() for view in all_schedules(*home, found))
+        return after_commands((view for view in views if name in (None, view.name)), commands)
+
+    def _unread_starts(self, service: str, places: list[Place]) -> dict[Place, int]:
+        """Only of those that have something unread, since making a reader takes time."""
+        committed = self.cluster.committed(f"{self.topics.namespace}.{service}", places)
+        beginnings, ends = self.cluster.beginnings(places), self.cluster.ends(places)
+        starts = {place: max(committed.get(place, 0), beginnings[place]) for place in places}
+        return {place: start for place, start in starts.items() if start < ends[place]}
+
+    def _commands(self, starts: dict[Place, int]) -> Iterator[UnreadCommand]:
+        for record in read_all(self.cluster, starts):
+            owner, command = self.topics.split(record.topic), message_in(record.value)
+            if owner and isinstance(command, ScheduleCommand):
+                yield UnreadCommand.of(owner[0], record, command)
 
     def tables(
         self,
@@ -218,12 +264,15 @@ class Inspector:
         *,
         lasting: bool = True,
     ) -> Reader:
-        topic = self.topics.events
-        place = Place(topic, partition_of(root, self.cluster.describe([topic])[topic].partitions))
+        place = self._place_of_events(root)
         starts, key = {place: BEGINNING}, root.encode()
         if since is not None:
             starts = self.cluster.offsets_since([place], since - margin)
         return Reader(self.cluster, starts, lasting=lasting, wanted=lambda r: r.key == key)
+
+    def _place_of_events(self, root: str) -> Place:
+        topic = self.topics.events
+        return Place(topic, partition_of(root, self.cluster.describe([topic])[topic].partitions))
 
     def events(self, root: str, since: float | None = None) -> list[Event]:
         events = []
@@ -234,10 +283,26 @@ class Inspector:
 
     def events_of_run(self, view: RunView) -> list[Event]:
         """Of its whole tree. It reads only from about the run's start to its end."""
+        if view.continued:
+            return self._recent_events(view)
         events = self._events_while(view, _LATE_EVENT_SECONDS)
         if any(event.kind == "called" and event.call_id == view.id for event in events):
             return events
         return self._events_while(view, CLOCK_MARGIN_SECONDS)  # it was queued, or clocks differ
+
+    def _recent_events(self, view: RunView) -> list[Event]:
+        row, root = view.row, view.row.request.root_id
+        place, key = self._place_of_events(root), root.encode()
+        first = self.cluster.offsets_since([place], row.accepted_at - _LATE_EVENT_SECONDS)[place]
+        end = self.cluster.ends([place])[place]
+        if row.ended_at is not None:
+            end = self.cluster.offsets_since([place], row.ended_at + _LATE_EVENT_SECONDS)[place]
+        starts, events = {place: max(first, end - RECENT_EVENTS)}, []
+        reader = Reader(self.cluster, starts, lasting=False, wanted=lambda r: r.key == key)
+        with closing(reader):
+            while not (reader.caught_up or reader.has_reached({place: end})):
+                events += events_of(root, reader.poll())
+        return events
 
     def _events_while(self, view: RunView, margin: float) -> list[Event]:
         row, events = view.row, []
@@ -300,6 +365,10 @@ class Inspector:
             if isinstance(request := message_in(record.value), Request):
                 home = owners[record.topic], record.partition or 0
                 yield Located(*home, request.capability, call_id, data_key=request.data_key)
+
+
+def _schedule_key(name: str) -> bytes:
+    return row_key("schedule", name).encode(errors="replace")
 
 
 def _by_id(asking: Asking, call_id: str, capability: str | None) -> list[RunView]:

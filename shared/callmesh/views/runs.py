@@ -8,6 +8,7 @@ from typing import Any
 from callmesh.protocol.messages import Result
 from callmesh.protocol.messages import RunStatus as RunStatus
 from callmesh.protocol.rows import CallRow, JobRow, QuestionRow, RunRow, decode_row, entry_key
+from callmesh.protocol.schedule import time_text
 from callmesh.protocol.status import held_letters, status_of
 from callmesh.views.backlog import HoldUp, hold_up_of
 
@@ -36,6 +37,11 @@ class RunView:
         return isinstance(self.row, RunRow) and bool(self.row.cancelling)
 
     @property
+    def continued(self) -> int | None:
+        """How often it has continued as new."""
+        return self.row.continued if isinstance(self.row, RunRow) else None
+
+    @property
     def result(self) -> Result | None:
         return result_of(self.row)
 
@@ -60,7 +66,19 @@ class RunView:
             "parent": request.parent,
             "started_at": self.row.accepted_at,
             "ended_at": self.row.ended_at,
+            "priority": request.priority,
+            "tenant": request.tenant,
+            "not_before": request.not_before,
+            "schedule": request.schedule and request.schedule.name,
+            "continued": self.continued,
         }
+
+
+def put_off_beyond(view: RunView, moment: float) -> str | None:
+    """Why it is no use to wait until that moment for the run to answer a query."""
+    if (not_before := view.row.request.not_before) is None or not_before <= moment:
+        return None
+    return f"run {view.id} has no state yet: it is to begin at {time_text(round(not_before))}"
 
 
 def result_of(row: RunRow | JobRow) -> Result | None:

@@ -11,6 +11,8 @@ from callmesh.protocol.messages import Failure
 _MAX_NOTES = 20
 _MAX_STEPS = 200
 _MAX_STREAMED = 160
+# A run that continues as new makes calls without end, so only its latest are kept.
+_MAX_EARLIER_CALLS = 50
 
 
 @dataclass(slots=True)
@@ -31,12 +33,17 @@ class CallNode:
     steps: list[str] = field(default_factory=list)
     uses: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)  # of step names
     children: list["CallNode"] = field(default_factory=list)
+    continued: int = 0  # how often it has continued as new
+    round: int = 0  # how often its caller had, when it made this call
+    calls_left_out: int = 0
 
     def as_json(self) -> dict[str, Any]:
         plain = ("call_id", "capability", "service", "status", "attempts", "called_at", "ended_at")
         return {
             **{name: getattr(self, name) for name in (*plain, "input", "output", "notes", "steps")},
             "error": self.failure.model_dump(mode="json") if self.failure else None,
+            "continued": self.continued,
+            "calls_left_out": self.calls_left_out,
             "calls": [child.as_json() for child in self.children],
         }
 
@@ -57,6 +64,7 @@ class GrowingTree:
             node.children = self._orphans.pop(event.call_id, [])
             if event.call_id != self._call_id:
                 parent = self._nodes.get(event.parent or "")
+                node.round = parent.continued if parent else 0
                 (parent.children if parent else self._orphans.setdefault(event.parent, [])).append(
                     node
                 )
@@ -67,6 +75,22 @@ class GrowingTree:
             before = node.streamed if event.execution == node.execution else ""
             node.execution = event.execution
             node.streamed = (before + (event.text or ""))[-_MAX_STREAMED:]
+        elif event.kind == "continued":
+            self._continue(node, event)
+
+    def _continue(self, node: CallNode, event: Event) -> None:
+        times = event.data.get("times") if isinstance(event.data, dict) else None
+        node.continued = times if isinstance(times, int) else node.continued + 1
+        node.notes.clear()
+        node.steps.clear()
+        node.uses.clear()
+        dropped = node.children[:-_MAX_EARLIER_CALLS]
+        del node.children[:-_MAX_EARLIER_CALLS]
+        node.calls_left_out += len(dropped)
+        while dropped:
+            call = dropped.pop()
+            self._nodes.pop(call.call_id, None)
+            dropped += call.children
 
 
 def call_tree(call_id: str, events: Iterable[Event]) -> CallNode | None:
@@ -108,5 +132,5 @@ def _apply(node: CallNode, event: Event) -> None:
         node.status = "waiting"
     elif event.kind in ("retrying", "held", "parked", "paused"):
         node.status, node.failure = event.kind, event.failure or node.failure
-    elif event.kind in ("started", "resumed", "answered"):
+    elif event.kind in ("started", "resumed", "answered", "continued"):
         node.status = "running"

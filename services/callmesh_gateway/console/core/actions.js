@@ -35,7 +35,8 @@ export const latestIn = (slot) => actionsIn(slot).at(-1);
  * `slot` names what is acted on, and holds one action at a time. `about` and `href` say what that
  * is, for when its page is no longer open, and `note` what its being done means. The same request
  * as one that is pending is another try at it, unless it `mayRepeat`, as a line of chat may.
- * Resolves once the gateway has answered, or has not.
+ * `onAnswer` is given the gateway's answer, which is not stored. Resolves once the gateway has
+ * answered, or has not.
  */
 export async function perform({ slot, url, body = {}, mayRepeat, ...words }) {
   const request = { url, body: JSON.stringify(body) };
@@ -57,6 +58,7 @@ export async function send(action) {
   redraw();
   try {
     const answer = await post(action.url, action.body, action.key);
+    action.onAnswer?.(answer);
     const refusal = refusalIn(answer);
     change(
       action.key,

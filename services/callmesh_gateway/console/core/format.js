@@ -32,6 +32,12 @@ export const now = () => Date.now() / 1000;
 
 export const ago = (at) => (now() - at < 5 ? "just now" : `${roughly(now() - at)} ago`);
 
+/** `late` goes before a time that has passed. */
+export const fromNow = (at, late = "") =>
+  at > now() ? `in ${roughly(at - now())}` : `${late}${ago(at)}`;
+
+export const dateAndTime = (at) => new Date(at * 1000).toLocaleString();
+
 export const roughly = (seconds) => duration(Math.max(Math.round(seconds), 1)).replace(/\.\d/, "");
 
 export const clock = (at) =>

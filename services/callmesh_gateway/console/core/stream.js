@@ -16,8 +16,8 @@ let turns = 0;
 export function treeOf({ run_id, capability, revision, erased }) {
   return hold(`events ${capability} ${revision} ${erased} ${run_id}`, (signal) => {
     const stream = {
-      url: withQuery(path`runs/${run_id}/events`, { capability }),
-      tree: new Tree(run_id),
+      url: withQuery(path`runs/${run_id}/events`, { capability, recent: true }),
+      tree: new Tree(run_id, capability),
       last: "-1",
     };
     follow(stream, signal);

@@ -1,5 +1,8 @@
 // Folds a run's events into its calls, and the attempts of each.
 
+// A run that continues as new makes calls without end, so only its latest are kept.
+const MAX_EARLIER_CALLS = 50;
+
 export class Tree {
   calls = new Map();
   /** What was said, in order: `{call, kind, execution, text}`. */
@@ -8,8 +11,8 @@ export class Tree {
   plan = null;
   isComplete = false;
 
-  constructor(rootId) {
-    this.rootId = rootId;
+  constructor(rootId, rootName) {
+    Object.assign(this, { rootId, rootName });
   }
 
   get root() {
@@ -37,12 +40,17 @@ export class Tree {
     call.isModel ||= Boolean(event.input?.startsWith('{"messages":'));
     if (event.kind === "called")
       Object.assign(call, { status: "queued", input: event.input, ended: null, failure: null });
+    else if (event.kind === "continued") this.#continue(call, event);
     else if (event.kind === "started") this.#start(call, event);
     else if (!call.ended) this.#change(call, event);
   }
 
   #callOf(event) {
     if (!this.calls.has(event.call_id)) {
+      // The first events of a run that lasts are long gone.
+      if (event.parent === this.rootId && !this.root)
+        this.#callOf({ call_id: this.rootId, capability: this.rootName, at: event.at }).status =
+          "running";
       const parent = event.call_id === this.rootId ? null : this.calls.get(event.parent);
       const call = {
         id: event.call_id,
@@ -54,6 +62,9 @@ export class Tree {
         call.id,
         Object.assign(call, {
           parent,
+          /** How often it has continued as new, and how often its caller had. */
+          continued: 0,
+          round: parent?.continued ?? 0,
           children: [],
           attempts: [],
           passages: [],
@@ -64,6 +75,21 @@ export class Tree {
       parent?.children.push(call);
     }
     return this.calls.get(event.call_id);
+  }
+
+  #continue(call, event) {
+    Object.assign(call, { continued: event.data?.times ?? call.continued + 1, passages: [] });
+    if (!call.ended) call.status = "running";
+    call.steps.clear();
+    call.uses.clear();
+    for (const child of call.children.splice(0, call.children.length - MAX_EARLIER_CALLS)) {
+      for (const [below] of this.inOrder(child)) this.calls.delete(below.id);
+      call.keptSince = call.children[0].called;
+    }
+    this.passages = this.passages.filter(
+      (each) => each.call !== call && this.calls.has(each.call.id),
+    );
+    this.reviews = this.reviews.slice(-MAX_EARLIER_CALLS);
   }
 
   #start(call, event) {

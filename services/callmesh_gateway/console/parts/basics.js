@@ -4,8 +4,8 @@ import { h } from "../core/dom.js";
 import { readable } from "../core/json.js";
 
 const TONES = {
-  good: ["completed", "done", "serving", "answered", "accepted"],
-  busy: ["running", "queued", "pending", "sending"],
+  good: ["completed", "done", "serving", "answered", "accepted", "active"],
+  busy: ["running", "queued", "pending", "sending", "open"],
   wait: [
     "waiting",
     "held",

@@ -27,7 +27,7 @@ export function whyIdle(name) {
 
 /** For the calls at the tips of an open run's tree. */
 export function holdUps(run, tree) {
-  if (run.ended_at) return null;
+  if (run.ended_at || run.not_before) return null;
   if (run.status === "pending")
     return notice("No worker has read this request yet. ", whyIdle(run.capability));
   const tips = [...tree.inOrder()]

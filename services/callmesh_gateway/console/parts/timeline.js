@@ -1,7 +1,7 @@
 // A row for each call, with a bar for each attempt, and a row for each of its steps.
 
 import { h } from "../core/dom.js";
-import { cost, count, duration, now } from "../core/format.js";
+import { cost, count, counted, duration, now } from "../core/format.js";
 import { link } from "../core/links.js";
 import { hold } from "../core/screen.js";
 import { badge, facts, toneOf } from "./basics.js";
@@ -14,7 +14,10 @@ const LIVE_CHARACTERS = 600;
 
 export function timeline(run, tree) {
   const all = [...tree.inOrder()];
-  const [first, last] = [tree.root?.called, tree.root?.ended ?? run.ended_at ?? now()];
+  const [first, last] = [
+    tree.root?.keptSince ?? tree.root?.called,
+    tree.root?.ended ?? run.ended_at ?? now(),
+  ];
   const at = (time) =>
     (100 * Math.min(Math.max(time - first, 0), last - first)) / Math.max(last - first, 0.001);
   const span = (from, to) => ({ left: `${at(from)}%`, width: `${at(to ?? last) - at(from)}%` });
@@ -22,7 +25,9 @@ export function timeline(run, tree) {
   const note =
     all.length > MAX_ROWS
       ? `The first ${MAX_ROWS} of ${count(all.length)} calls`
-      : !all.length && whyEmpty(run, tree);
+      : all.length
+        ? tree.root.keptSince && "Its latest calls"
+        : whyEmpty(run, tree);
   return h(
     "section.card.flush.timeline",
     h("header.row.spread", h("h2", "Timeline"), h("span.soft.small", note)),
@@ -32,6 +37,7 @@ export function timeline(run, tree) {
       return h(
         "div",
         { key: call.id, "data-call": call.name },
+        beginsRound(call) && h("p.live.continued", "Continued as new"),
         h(
           "details.call",
           { ontoggle },
@@ -46,7 +52,14 @@ export function timeline(run, tree) {
           ),
       );
     }),
+    tree.root?.continued > (tree.root?.children.at(-1)?.round ?? 0) &&
+      h("p.live.continued", "Continued as new"),
   );
+}
+
+function beginsRound(call) {
+  const siblings = call.round > 0 ? call.parent.children : [];
+  return call.round > (siblings[siblings.indexOf(call) - 1]?.round ?? call.round);
 }
 
 function whyEmpty(run, tree) {
@@ -108,6 +121,7 @@ function about(run, call) {
       facts({
         Status: badge(call.status),
         Attempts: call.attempts.length > 1 && String(call.attempts.length),
+        "Continued as new": call.continued > 0 && counted(call.continued, "time"),
         Cost: cost(call.usage),
         Id: h("code", call.id),
         Question:

@@ -52,7 +52,7 @@ const COLUMNS = {
   "Asked to": (entry) =>
     h(
       "div.clip",
-      `${entry.action} `,
+      `${entry.action.replace("_schedule", "")} `,
       subjectOf(entry),
       h(
         "p.soft.small.clip",
@@ -74,6 +74,7 @@ function subjectOf({ action, capability, subject, title }) {
   if (!subject) return capability;
   const to = (href, text) => h("a", { href }, `${text} `, title || h("span.mono", subject));
   if (action === "erase") return ["the data of subject ", h("span.mono", subject)];
+  if (action.endsWith("_schedule")) return to(link(["schedules", subject]), "schedule");
   if (action === "answer") return to(link(["inbox", subject]), "question");
   if (action !== "redrive" && action !== "discard") return to(runLink(subject, capability), "run");
   return subject.includes(" ") ? subject : to(link(["letters", subject]), "dead letter");

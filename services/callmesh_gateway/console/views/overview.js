@@ -6,6 +6,7 @@ import { heading, select, toneOf } from "../parts/basics.js";
 import { whyIdle } from "../parts/hold-ups.js";
 import { counts, table, whenRead } from "../parts/lists.js";
 import { map } from "./map.js";
+import { tenants } from "./tenants.js";
 
 const SPANS = [
   ["15", "Last 15 minutes"],
@@ -29,6 +30,7 @@ export function overview({ query: { minutes = "15" } }) {
       h("div.charts", pastTiles(data), waitingTiles(data.buckets, backlog)),
       map(data, backlog?.capabilities ?? {}),
       waits(backlog?.capabilities ?? {}),
+      tenants(),
     ]),
   ];
 }

@@ -1,6 +1,16 @@
 import { path } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { ago, cost, counted, duration, now, roughly, sentence } from "../core/format.js";
+import {
+  ago,
+  cost,
+  counted,
+  dateAndTime,
+  duration,
+  fromNow,
+  now,
+  roughly,
+  sentence,
+} from "../core/format.js";
 import { link, runLink } from "../core/links.js";
 import { live } from "../core/live.js";
 import { treeOf } from "../core/stream.js";
@@ -11,6 +21,7 @@ import { holdUps } from "../parts/hold-ups.js";
 import { whenRead } from "../parts/lists.js";
 import { timeline } from "../parts/timeline.js";
 import { callValue } from "../parts/values.js";
+import { messages } from "./run-messages.js";
 import { output } from "./run-output.js";
 import { steering } from "./steering.js";
 
@@ -41,6 +52,7 @@ export function run({ id, query: { capability } }) {
       holdUps(run, tree),
       related && links(related),
       tree.plan?.tasks.length > 0 && plan(tree.plan),
+      messages(run),
       timeline(run, tree),
       h(
         "div.columns",
@@ -56,11 +68,17 @@ function about(run, tree) {
     Capability: h("a", { href: link(["runs"], { capability: run.capability }) }, run.capability),
     Customer:
       run.customer && h("a", { href: link(["runs"], { search: run.customer }) }, run.customer),
-    Began: run.started_at && ago(run.started_at),
+    Schedule: run.schedule && h("a", { href: link(["schedules", run.schedule]) }, run.schedule),
+    Priority: run.priority && badge(run.priority),
+    Tenant: run.tenant,
+    [run.not_before ? "Accepted" : "Began"]: run.started_at && ago(run.started_at),
+    "Not before": run.not_before && `${dateAndTime(run.not_before)}, ${fromNow(run.not_before)}`,
     Took: run.ended_at && duration(run.ended_at - run.started_at),
-    "So far": !run.ended_at && run.started_at && roughly(now() - run.started_at),
+    "So far": !run.ended_at && !run.not_before && run.started_at && roughly(now() - run.started_at),
     Retried: run.revision > 0 && counted(run.revision, "time"),
-    Cost: cost(run.ended_at ? run.usage : spentIn(tree.root)),
+    "Continued as new": run.continued && counted(run.continued, "time"),
+    // The tree of a run that has continued lacks its earlier calls, so their sum would be too low.
+    Cost: cost(run.ended_at || run.continued ? run.usage : spentIn(tree.root)),
     "Called by": run.parent && h("a.mono", { href: runLink(run.parent) }, run.parent),
     Run: run.key && h("code", run.run_id),
     Actions: h(
@@ -137,10 +155,15 @@ function plan({ call, tasks }) {
 /** The event's comes first, since only that has been redacted. */
 function input(run, tree) {
   if (run.big_input) return card("Input", bigValue(run.big_input, "input"));
-  if (tree.root?.input) return card("Input", callValue(run, tree.root, "input"));
+  if (tree.root?.input)
+    return card(run.continued ? "First input" : "Input", callValue(run, tree.root, "input"));
   const isLastResort =
     tree.isComplete || tree.calls.size > 0 || now() - run.started_at > OLD_SECONDS;
-  return run.input != null && isLastResort && card("Input", code(run.input));
+  return (
+    run.input != null &&
+    isLastResort &&
+    card(run.continued ? "Current input" : "Input", code(run.input))
+  );
 }
 
 function scores(reviews) {

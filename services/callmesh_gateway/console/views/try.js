@@ -7,6 +7,7 @@ import { once } from "../core/live.js";
 import { hold } from "../core/screen.js";
 import { heading, notice, select } from "../parts/basics.js";
 import { actionButton } from "../parts/buttons.js";
+import { termsFor } from "../parts/call-terms.js";
 import { formFor } from "../parts/form.js";
 import { capabilities, whyIdle } from "../parts/hold-ups.js";
 import { nothing, whenRead } from "../parts/lists.js";
@@ -68,6 +69,7 @@ function entryPoint(all) {
 function form({ name, input_schema }) {
   const [slot, href] = [`start ${name}`, link(["try", name])];
   const fields = formFor(slot, input_schema, "input");
+  const terms = termsFor(slot);
   async function start() {
     const from = location.hash;
     const action = await perform({
@@ -76,7 +78,7 @@ function form({ name, input_schema }) {
       about: name,
       href,
       url: path`capabilities/${name}/runs`,
-      body: { input: fields.read() },
+      body: { input: fields.read(), ...terms.read() },
     });
     if (isAccepted(action) && location.hash === from) go(runLink(action.key, name));
   }
@@ -85,6 +87,7 @@ function form({ name, input_schema }) {
   return h(
     "form.card",
     fields.element,
+    terms.element,
     outcomeIn(slot),
     h(
       "div.row",
