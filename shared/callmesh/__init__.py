@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from callmesh.protocol.retry import Retry
     from callmesh.service import Service
     from callmesh.views.questions import Question
-    from callmesh.workflow_context import Answered, CallOptions, Delay, WorkflowContext
+    from callmesh.workflow_context import Answered, CallOptions, Delay, Received, WorkflowContext
 
 __all__ = [
     "AgentContext",
@@ -45,6 +45,7 @@ __all__ = [
     "Offer",
     "OverBudget",
     "Question",
+    "Received",
     "Reserve",
     "Resource",
     "Retry",
@@ -72,6 +73,7 @@ _HOMES = {
     "Handle": "client",
     "Offer": "capability",
     "Question": "views.questions",
+    "Received": "workflow_context",
     "Reserve": "protocol.budget",
     "Resource": "definitions",
     "Retry": "protocol.retry",

@@ -8,12 +8,14 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from callmesh.capability import Capability
 from callmesh.client import Client, Handle
 from callmesh.client_thread import ClientThread
 from callmesh.protocol.events import Event
+from callmesh.protocol.priority import Priority
 from callmesh.protocol.retry import Retry
 from callmesh.views.questions import Question
 
@@ -28,6 +30,9 @@ class _Options(TypedDict, total=False):
     id: str | None
     timeout: float | None
     retry: Retry | None
+    priority: Priority | None
+    delay: float | None
+    at: datetime | None
 
 
 class BlockingClient:
@@ -163,6 +168,38 @@ class BlockingHandle(Generic[Out]):
     def signal(self, name: str, value: Any = None) -> None:
         """Sends a value to the run's `ctx.receive(name, ...)`."""
         self._run(lambda handle: handle.signal(name, value))
+
+    @overload
+    def ask(
+        self, name: str, value: Any, answer_type: type[T], *, timeout: float | None = ...
+    ) -> T: ...
+
+    @overload
+    def ask(
+        self, name: str, value: Any = ..., answer_type: Any = ..., *, timeout: float | None = ...
+    ) -> Any: ...
+
+    def ask(
+        self, name: str, value: Any = None, answer_type: Any = Any, *, timeout: float | None = None
+    ) -> Any:
+        """Sends a signal, and returns the run's answer to it, or raises `CallFailed`."""
+        return self._run(lambda handle: handle.ask(name, value, answer_type, timeout=timeout))
+
+    @overload
+    def query(
+        self, name: str | None, answer_type: type[T], *, timeout: float | None = ...
+    ) -> T: ...
+
+    @overload
+    def query(
+        self, name: str | None = ..., answer_type: Any = ..., *, timeout: float | None = ...
+    ) -> Any: ...
+
+    def query(
+        self, name: str | None = None, answer_type: Any = Any, *, timeout: float | None = 30.0
+    ) -> Any:
+        """What the run's `ctx.on_query(name, ...)` gives now. With no name, a dict of them all."""
+        return self._run(lambda handle: handle.query(name, answer_type, timeout=timeout))
 
     def cancel(self, reason: str = "cancelled by the caller") -> None:
         """Cancels the call and all below it. A workflow's `finally` blocks still run."""

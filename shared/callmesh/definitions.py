@@ -8,6 +8,7 @@ from uuid import UUID
 from callmesh.capability import Capability
 from callmesh.protocol.budget import Reserve
 from callmesh.protocol.limits import MAX_ID_LENGTH, MAX_KEY_LENGTH
+from callmesh.protocol.priority import Priority, check_priority
 from callmesh.protocol.values import BadValue, OverLimit, explain
 from callmesh.topic import Topic as Topic
 
@@ -24,6 +25,27 @@ class Resource(Generic[T]):
 
 
 @dataclass(frozen=True)
+class Fairness:
+    fair_by: Callable[[Any], object]
+    concurrency: int | None = None
+    starts_per_second: float | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        return self.concurrency is not None or self.starts_per_second is not None
+
+    def tenant_of(self, value: Any) -> str:
+        """All inputs for which the function gives None are one tenant."""
+        return _name(
+            "tenant",
+            lambda each: _or_empty(self.fair_by(each)),
+            value,
+            MAX_ID_LENGTH,
+            "the fair_by",
+        )
+
+
+@dataclass(frozen=True)
 class AgentDefinition:
     capability: Capability[Any, Any]
     handler: Callable[[Any, Any], Any]
@@ -37,6 +59,12 @@ class AgentDefinition:
     # It is the other half of one workflow, as `adapters/_serving.py` declares them. It always runs
     # in the run's worker, its steps are the run's, and each step starts its attempt timeout afresh.
     is_part_of_run: bool = False
+    fairness: Fairness | None = None
+    priority: None = None  # only a workflow can have such a function
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.fairness is not None
 
 
 @dataclass(frozen=True)
@@ -55,6 +83,12 @@ class WorkflowDefinition:
     compare_inputs: bool = True
     subject: Callable[[Any], object] | None = None
     has_steps: bool = False  # it calls an agent that `is_part_of_run`
+    fairness: Fairness | None = None
+    priority: Callable[[Any], object] | None = None
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.fairness is not None or self.priority is not None
 
     def key_of(self, value: Any) -> str | None:
         return None if self.key is None else _name("key", self.key, value, MAX_KEY_LENGTH)
@@ -74,18 +108,31 @@ class WorkflowDefinition:
         return name
 
 
+Definition = AgentDefinition | WorkflowDefinition
+
+
+def priority_by(function: Callable[[Any], object], value: Any) -> Priority:
+    try:
+        return check_priority(function(value) or "normal")
+    except Exception as error:
+        raise BadValue(f"the workflow's priority function failed: {explain(error)}") from error
+
+
 def _or_empty(name: object) -> object:
     return "" if name is None else name
 
 
-def _name(what: str, function: Callable[[Any], object], value: Any, max_length: int) -> str:
+def _name(
+    what: str, function: Callable[[Any], object], value: Any, max_length: int, whose: str = ""
+) -> str:
     try:
         name = function(value)
         if not isinstance(name, str | int | UUID):
             raise TypeError(f"it must return text, not {type(name).__name__}")
         text = str(name).encode().decode()  # refuses lone surrogates
     except Exception as error:
-        raise BadValue(f"the workflow's {what} function failed: {explain(error)}") from error
+        whose = whose or f"the workflow's {what}"
+        raise BadValue(f"{whose} function failed: {explain(error)}") from error
     if len(text) > max_length:
         raise OverLimit(f"the {what} has {len(text):,} characters; the limit is {max_length}")
     return text

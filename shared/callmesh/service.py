@@ -13,6 +13,8 @@ from callmesh.capability import Capability
 from callmesh.definitions import (
     DEFAULT_MEMORY_TTL,
     AgentDefinition,
+    Definition,
+    Fairness,
     Resource,
     Topic,
     WorkflowDefinition,
@@ -37,6 +39,7 @@ PlainAgent = Callable[[AgentContext, In], Out]
 AsyncBatch = Callable[[BatchContext, list[In]], Awaitable[Sequence[Out | Exception]]]
 PlainBatch = Callable[[BatchContext, list[In]], Sequence[Out | Exception]]
 Workflow = Callable[[WorkflowContext, In], Coroutine[Any, Any, Out]]
+FairBy = Callable[[In], str | int | UUID | None]
 
 
 class _AgentDecorator(Protocol[In, Out]):
@@ -93,6 +96,9 @@ class Service:
         reserve: Reserve | None = None,
         approval: str | None = None,
         read_only: bool = False,
+        fair_by: FairBy[In] | None = None,
+        tenant_concurrency: int | None = None,
+        tenant_rate: str | None = None,
     ) -> _AgentDecorator[In, Out]:
         """Declares a handler that does I/O. It runs at least once for each call.
 
@@ -103,9 +109,14 @@ class Service:
 
         `read_only` says that running it again, or for nothing, harms nobody and costs nothing. A
         run's call to it then begins before the run's step is committed, which is much quicker.
+
+        With `fair_by`, which names an input's tenant, waiting calls take turns by tenant. Like
+        their namesakes, `tenant_concurrency` is for each worker, and `tenant_rate` for them all.
         """
+        fairness = _fairness(fair_by, tenant_concurrency, tenant_rate)
         return self._agent_decorator(
-            capability, concurrency, attempt_timeout, rate, None, reserve, approval, read_only
+            *(capability, concurrency, attempt_timeout, rate, None, reserve, approval, read_only),
+            fairness,
         )
 
     def batch(
@@ -117,14 +128,16 @@ class Service:
         attempt_timeout: float | None = 300.0,
         reserve: Reserve | None = None,
         read_only: bool = False,
+        fair_by: FairBy[In] | None = None,
     ) -> _BatchDecorator[In, Out]:
         """Declares an agent that takes whatever inputs are waiting, and never waits for more.
 
-        It returns an output or an exception for each, in order. `read_only` is as for an agent.
+        It returns an output or an exception for each, in order. `read_only` and `fair_by` are as
+        for an agent.
         """
-        size = _count("max_size", max_size)
+        size, fairness = _count("max_size", max_size), _fairness(fair_by, None, None)
         return self._agent_decorator(
-            capability, concurrency, attempt_timeout, None, size, reserve, None, read_only
+            capability, concurrency, attempt_timeout, None, size, reserve, None, read_only, fairness
         )
 
     def workflow(
@@ -142,6 +155,10 @@ class Service:
         redact: Callable[[str], str] | None = None,
         compare_inputs: bool = True,
         subject: Callable[[In], str | int | UUID | None] | None = None,
+        fair_by: FairBy[In] | None = None,
+        tenant_concurrency: int | None = None,
+        tenant_rate: str | None = None,
+        priority: Callable[[In], Priority | None] | None = None,
     ) -> Callable[[Workflow[In, Out]], Workflow[In, Out]]:
         """Declares a handler that only calls, waits and decides. It must be deterministic.
 
@@ -157,7 +174,13 @@ class Service:
         `compare_inputs=False`, a replay must make the same calls, but their inputs may differ.
 
         `subject` says whose data a run holds, for `callmesh erase`. It may return None for nobody.
+
+        `fair_by` and the tenants' limits are as for an agent, and a run counts while it has calls
+        out. `priority` gives that of a run whose caller has given none.
         """
+        fairness = _fairness(fair_by, tenant_concurrency, tenant_rate)
+        if not (priority is None or callable(priority)):
+            raise TypeError(f"priority must be a function of the input, not {priority!r}")
         _queue(approval)
         topics = (publishes,) if isinstance(publishes, Topic | str) else tuple(publishes)
         for topic in input, output, *topics:
@@ -183,6 +206,8 @@ class Service:
             versions[version] = WorkflowDefinition(
                 *(capability, handler, version, input, output, key, memory_ttl, topics),
                 *(approval, id, redact, compare_inputs, subject),
+                fairness=fairness,
+                priority=priority,
             )
             self._latest[capability.name] = versions[max(versions)]
             return handler
@@ -241,6 +266,7 @@ class Service:
         reserve: Reserve | None,
         approval: str | None,
         read_only: bool,
+        fairness: Fairness | None,
     ) -> Callable[[Any], Any]:
         _queue(approval)
         _count("concurrency", concurrency)
@@ -265,6 +291,7 @@ class Service:
                 reserve,
                 approval,
                 read_only,
+                fairness=fairness,
             )
             return handler
 
@@ -282,8 +309,11 @@ class Service:
     def _newest(self, capability: str) -> WorkflowDefinition | None:
         return self._latest.get(capability)
 
-    def _definition(self, capability: str) -> AgentDefinition | WorkflowDefinition | None:
+    def _definition(self, capability: str) -> Definition | None:
         return self._agents.get(capability) or self._latest.get(capability)
+
+    def _definitions(self) -> list[Definition]:
+        return [*self._agents.values(), *self._latest.values()]
 
     def _newest_workflows(self) -> list[WorkflowDefinition]:
         return list(self._latest.values())
@@ -309,6 +339,22 @@ def _seconds(name: str, value: float) -> None:
 def _queue(name: str | None) -> None:
     if name is not None:
         check_name("queue", name)
+
+
+def _fairness(
+    fair_by: FairBy[Any] | None, concurrency: int | None, rate: str | None
+) -> Fairness | None:
+    if fair_by is None:
+        if concurrency is not None or rate is not None:
+            raise ValueError("a limit for each tenant needs to know the tenant: give fair_by too")
+        return None
+    if not callable(fair_by):
+        raise TypeError(f"fair_by must be a function of the input, not {fair_by!r}")
+    return Fairness(
+        fair_by,
+        None if concurrency is None else _count("tenant_concurrency", concurrency),
+        None if rate is None else _parse_rate(rate),
+    )
 
 
 def _check_read_only(read_only: object, reserve: Reserve | None, approval: str | None) -> None:

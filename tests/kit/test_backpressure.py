@@ -114,7 +114,8 @@ async def test_another_workers_overflow_holds_the_input_too_for_as_long_as_it_sa
             beat = Heartbeat(service=service, at=0, overflowing=told)
             pulse.follow([Record("registry", 0, beat.key.encode(), beat.encode())], now)
             host(mesh).directory.overflowing = directory.overflowing
-            assert (core.holds("stuck.in", 0), core.holds("healthy.in", 0)) == (held, False)
+            holds = core._backpressure.holds
+            assert (holds("stuck.in"), holds("healthy.in")) == (held, False)
 
 
 async def test_at_the_bound_on_disk_requests_stay_in_kafka_and_the_census_says_so():

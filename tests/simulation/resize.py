@@ -4,6 +4,7 @@ from itertools import islice
 
 from callmesh.core.resizing import messages, rows
 from callmesh.core.resizing.homes import Homes
+from callmesh.core.state.position import Position
 from callmesh.protocol.records import Record
 from callmesh.testing.host import MemoryHost
 from simulation.clock import COPY_HEADER
@@ -28,7 +29,8 @@ class Resize:
         for records, offsets in islice(self._groups(homes), most_writes):
             writes += 1
             self._log.append(records)
-            self._log.committed |= offsets
+            self._log.committed |= {place: offset for place, (offset, _) in offsets.items()}
+            self._log.ahead |= offsets
         return writes
 
     def _groups(self, homes):
@@ -41,11 +43,15 @@ class Resize:
             for number in range(self._after):
                 place = self._log.topics.of(name, lane), number
                 start = self._log.committed.get((name, *place), 0)
+                position = Position(start, self._log.ahead_of(name, place))
                 for record in self._log.partition(*place)[start:]:
+                    if position.has_taken(record.offset):
+                        continue
                     changes = messages.take_unread(homes, record)
                     again = [record._replace(headers=[*record.headers, COPY_HEADER])]
                     records = again if changes is None else self._group(changes)[0]
-                    yield records, {(name, *place): record.offset + 1}
+                    position.move_to(record.offset + 1)
+                    yield records, {(name, *place): (position.offset, position.ahead)}
         yield from map(self._group, rows.source_marks(homes))
 
     def _group(self, changes):

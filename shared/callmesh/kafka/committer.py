@@ -108,7 +108,7 @@ class Committer:
                 # of the transaction's timeout, because librdkafka keeps trying.
                 deleted = self._topic_ids.deleted_among(offsets)
                 offsets = {p: offset for p, offset in offsets.items() if p.topic not in deleted}
-                if offsets and self._send_offsets(offsets, batch.floors, generation):
+                if offsets and self._send_offsets(offsets, batch, generation):
                     # 4. All of it, or none.
                     self._producer.commit_transaction(self._step_seconds)
                     return True
@@ -143,15 +143,19 @@ class Committer:
             last = Record(topic, number, last_key.encode(), last_value)
             self._produce(last, partial(self._note_end, part))
 
-    def _send_offsets(
-        self, offsets: dict[Place, int], floors: dict[int, int], generation: Any
-    ) -> bool:
+    def _send_offsets(self, offsets: dict[Place, int], batch: Transaction, generation: Any) -> bool:
         """False if they were refused, and one is of an input that has just been deleted."""
         # 3. The fence: the broker refuses offsets from an earlier generation of the group.
-        floor_of = {Place(self._topic("replies"), number): at for number, at in floors.items()}
+        floor_of = {
+            Place(self._topic("replies"), number): at for number, at in batch.floors.items()
+        }
         labelled = [
             TopicPartition(
-                *place, offset, self._topic_ids.label(place.topic, floor_of.get(place, 0))
+                *place,
+                offset,
+                self._topic_ids.label(
+                    place.topic, floor_of.get(place, 0), batch.ahead.get(place, "")
+                ),
             )
             for place, offset in offsets.items()
         ]

@@ -202,7 +202,7 @@ class Host:
             later = {}
         count = await self._read({p: at for p, at in starts.items() if p not in later}, found)
         try:
-            self.node.claim(found.offsets, time.time())
+            self.node.claim(found.offsets, found.ahead, time.time())
         except HistoryNeeded:
             self.fail(self.connection.explain_missing_history())
         self._assignment = assignment

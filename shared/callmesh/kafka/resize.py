@@ -15,6 +15,7 @@ from typing import get_args
 from callmesh.core.resizing import messages, rows
 from callmesh.core.resizing.homes import Homes
 from callmesh.core.resizing.rows import Change
+from callmesh.core.state.position import Position
 from callmesh.core.state.table import Table
 from callmesh.errors import SetupError
 from callmesh.kafka.clients import Clients
@@ -24,7 +25,7 @@ from callmesh.kafka.operations import Group, write_in_groups
 from callmesh.kafka.reader import from_beginning, read_all
 from callmesh.kafka.replica import Replica
 from callmesh.kafka.sender import send_once
-from callmesh.kafka.topic_ids import label_for
+from callmesh.kafka.topic_ids import ahead_in, label_for
 from callmesh.protocol.names import Lane
 from callmesh.protocol.records import Place, Record
 from callmesh.protocol.rows import OwnerRow, Resize
@@ -146,14 +147,22 @@ class Resizer:
     def _unread_groups(self, homes: Homes) -> Iterator[Group]:
         lanes: list[Lane] = ["requests", "control"]
         starts = from_beginning(self._cluster, *(self._topics.of(self._service, x) for x in lanes))
-        starts |= self._cluster.committed(self._clients.prefix, list(starts))
+        commits = self._cluster.commits(self._clients.prefix, list(starts))
+        starts |= {place: offset for place, (offset, _) in commits.items()}
+        positions = {place: Position(0) for place in starts}
+        positions |= {
+            place: Position(at, ahead_in(label)) for place, (at, label) in commits.items()
+        }
         ends: dict[Place, int] = self._cluster.ends(starts)
         for record in read_all(self._cluster, starts):
-            if record.offset < ends[record.place]:  # or it may be one that we have written again
+            position = positions[record.place]
+            # One past the end may be one that we have written again.
+            if record.offset < ends[record.place] and not position.has_taken(record.offset):
                 changes = messages.take_unread(homes, record)
                 records = [record] if changes is None else self._records_of(changes)
-                label = label_for(self._found[record.topic].id)
-                yield Group(records, {record.place: (record.offset + 1, label)})
+                position.move_to(record.offset + 1)
+                label = label_for(self._found[record.topic].id, position.ahead)
+                yield Group(records, {record.place: (position.offset, label)})
 
     def _records_of(self, changes: Sequence[Change]) -> list[Record]:
         return [

@@ -20,6 +20,7 @@ from callmesh.protocol.records import Place, Record, TopicChanged
 
 class Survey(NamedTuple):
     offsets: dict[Place, int]
+    ahead: dict[Place, str]
     logs: dict[Part, LogFacts]
 
 
@@ -37,7 +38,7 @@ def survey(connection: Connection, places: Sequence[Place], partitions: Collecti
         start = max(beginnings[place], floor if floor <= ends[place] else 0)
         kept = deletions_kept_seconds(configs[place.topic])
         logs[changelog, number] = LogFacts(topic_ids.id_of(place.topic), start, ends[place], kept)
-    return Survey(offsets, logs)
+    return Survey(offsets, topic_ids.ahead, logs)
 
 
 def deletions_kept_seconds(config: Mapping[str, str]) -> float:

@@ -18,6 +18,7 @@ healthy, with every open run gone.
 """
 
 import logging
+import re
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -31,6 +32,7 @@ from callmesh.protocol.registry import InputOrigin
 log = logging.getLogger("callmesh.worker")
 
 _LABEL = "callmesh.topic-id="
+_AHEAD = re.compile(r"callmesh\.ahead=([\d,]+) ")  # see `core/state/position.py`
 
 
 class TopicIds:
@@ -48,6 +50,7 @@ class TopicIds:
         self._inputs = frozenset(inputs)
         self._state_topic = state_topic
         self.floors: dict[int, int] = {}  # by partition, as `starting_offsets` last found them
+        self.ahead: dict[Place, str] = {}  # likewise
         self._deleted: frozenset[str] = frozenset()
         # Or an answer from before a deletion could pass for the topic's return.
         self._checking = threading.Lock()
@@ -55,9 +58,9 @@ class TopicIds:
     def id_of(self, topic: str) -> str:
         return self._ids[topic]
 
-    def label(self, topic: str, floor: int = 0) -> str:
+    def label(self, topic: str, floor: int = 0, ahead: str = "") -> str:
         """The metadata to commit with an offset of the topic."""
-        label = label_for(self._ids[topic])
+        label = label_for(self._ids[topic], ahead)
         return with_floor(label, floor, self._ids[self._state_topic]) if floor else label
 
     def check(self, assigned: Sequence[Place] = ()) -> dict[str, TopicInfo]:
@@ -106,7 +109,7 @@ class TopicIds:
         commits = {place: (at, without_floor(label)) for place, (at, label) in commits.items()}
         self._check_state_was_kept(commits)
         beginnings, ends = cluster.beginnings(places), cluster.ends(places)
-        offsets = dict(beginnings)
+        offsets, self.ahead = dict(beginnings), {}
         for place in places:
             if place not in commits:
                 origin = origins.get(place.topic)
@@ -115,7 +118,7 @@ class TopicIds:
                 continue
             offset, label = commits[place]
             if not is_of_another_topic(label, self._ids[place.topic]) and offset <= ends[place]:
-                offsets[place] = offset
+                offsets[place], self.ahead[place] = offset, ahead_in(label)
                 _warn_of_gap(place, offset, beginnings[place])
         return offsets
 
@@ -131,18 +134,23 @@ class TopicIds:
         served = {
             Place(self._state_topic, place.partition)
             for place, (_, label) in commits.items()
-            if place.topic not in self._inputs and label == self.label(place.topic)
+            if place.topic not in self._inputs and _AHEAD.sub("", label) == self.label(place.topic)
         }
         if not all(self._cluster.ends(served).values()):
             raise _state_lost(self._state_topic)
 
 
-def label_for(topic_id: str) -> str:
-    return _LABEL + topic_id
+def label_for(topic_id: str, ahead: str = "") -> str:
+    return f"callmesh.ahead={ahead} " * bool(ahead) + _LABEL + topic_id
+
+
+def ahead_in(label: str) -> str:
+    return found[1] if (found := _AHEAD.match(label)) else ""
 
 
 def is_of_another_topic(label: str, topic_id: str) -> bool:
     """An offset that a tool or an earlier release committed has no label, and is trusted."""
+    label = _AHEAD.sub("", label)
     return label.startswith(_LABEL) and label != label_for(topic_id)
 
 

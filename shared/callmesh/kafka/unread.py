@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import NamedTuple
 
+from callmesh.core.state.position import Position
 from callmesh.kafka.cluster import Cluster, TopicInfo
 from callmesh.kafka.reader import Reader
-from callmesh.kafka.topic_ids import is_of_another_topic
+from callmesh.kafka.topic_ids import ahead_in, is_of_another_topic
 from callmesh.protocol.records import Place
 from callmesh.protocol.registry import Registration
 from callmesh.views.backlog import Unread
@@ -23,6 +24,7 @@ _MAX_BYTES = 32_000_000
 class _Lag(NamedTuple):
     service: str
     offsets: range
+    position: Position
     readers: list[Registration]  # of an input topic
 
 
@@ -39,11 +41,11 @@ def read_unread(cluster: Cluster, registrations: Iterable[Registration]) -> Unre
             for record in reader.poll():
                 count, size = count + 1, size + record.size
                 for lag in lags[record.place]:
-                    if record.offset in lag.offsets:
+                    if record.offset in lag.offsets and not lag.position.has_taken(record.offset):
                         unread.add(record, lag.service, lag.readers, secrets)
     beyond: Counter[str] = Counter()
     for place, each in lags.items():
-        for service, offsets, _ in each:
+        for service, offsets, *_ in each:
             beyond[service] += offsets.stop - max(offsets.start, reader.reached[place])
     unread.beyond = dict(+beyond) if not reader.caught_up else {}
     return unread
@@ -71,9 +73,10 @@ def _lags(cluster: Cluster, offers: list[Registration]) -> dict[Place, list[_Lag
             if offset is None:
                 offset = ends[place] if _is_skipped(place, info, workflows) else 0
             elif is_of_another_topic(label, info.id):
-                offset = 0
+                offset, label = 0, ""
             if offsets := range(max(offset, beginnings[place]), ends[place]):
-                lags.setdefault(place, []).append(_Lag(service, offsets, workflows))
+                position = Position(offset, ahead_in(label))
+                lags.setdefault(place, []).append(_Lag(service, offsets, position, workflows))
     return lags
 
 

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 Priority = Literal["low", "normal", "high", "urgent"]
 
 # While calls of two priorities wait, their turns are in this ratio. None is zero, so none starves.
-WEIGHTS: dict[Priority | None, int] = {"low": 1, "normal": 4, None: 4, "high": 16, "urgent": 64}
+WEIGHTS: dict[Priority, int] = {"low": 1, "normal": 4, "high": 16, "urgent": 64}
 
 
 def check_priority(priority: object) -> Priority:

@@ -404,10 +404,13 @@ class MovedRow(Expiring):
 
 @slotted
 class SourceRow(Stored):
-    """The highest input offset accepted. Key: `source/<capability>/<topic id>/<partition>`."""
+    """No offset up to this is yet to come. Key: `source/<capability>/<topic id>/<partition>`."""
 
     type: Literal["source"] = "source"
     offset: int
+    ahead: list[int] | None = field(
+        default=None, description="The latest higher ones, which overtook some that were not"
+    )
 
 
 @slotted

@@ -123,7 +123,7 @@ class MemoryHost:
             for topic in topics + self.inputs
             for number in self.table.partitions
         }
-        self.node.claim(self.fetched, self.now)
+        self.node.claim(self.fetched, {p: log.ahead_of(name, p) for p in self.fetched}, self.now)
 
     def rows(self, number: int) -> dict[str, bytes]:
         partition = self.table.partitions[number]
@@ -183,6 +183,7 @@ class MemoryHost:
         self._send(self.records_of(transaction))
         for place, offset in transaction.offsets.items():
             self.log.committed[name, *place] = offset
+            self.log.ahead[name, *place] = offset, transaction.ahead.get(place, "")
             if place.topic == self.log.topics.of(name, "replies"):
                 self.log.floors[name, place.partition] = transaction.floors[place.partition]
         self._send(transaction.outside_replies)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from callmesh.protocol.limits import MAX_LETTER_BYTES, MAX_RECORD_BYTES
 from callmesh.protocol.messages import Request
 from callmesh.protocol.names import Topics
-from callmesh.protocol.records import Record
+from callmesh.protocol.records import Place, Record
 from callmesh.testing.blobs import MemoryBlobs
 
 
@@ -24,6 +24,7 @@ class MemoryLog:
         # Requests that stayed in their worker, each with the count of records before it.
         self.stayed: list[tuple[int, Request]] = []
         self.committed: dict[tuple[str, str, int], int] = {}
+        self.ahead: dict[tuple[str, str, int], tuple[int, str]] = {}  # with its offset
         self.floors: dict[tuple[str, int], int] = {}  # by service and partition
         self.missing_topics: set[str] = set()
         self.blobs: MemoryBlobs | None = None
@@ -48,6 +49,11 @@ class MemoryLog:
 
     def note_stayed(self, requests: Iterable[Request]) -> None:
         self.stayed += [(len(self.in_order), request) for request in requests]
+
+    def ahead_of(self, service: str, place: Place) -> str:
+        """As an offset's metadata, it goes when that offset does."""
+        offset, ahead = self.ahead.get((service, *place), (None, ""))
+        return ahead if offset == self.committed.get((service, *place)) else ""
 
     def partitions_of(self, service: str) -> int:
         return self.resized.get(service, self.partitions)

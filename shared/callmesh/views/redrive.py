@@ -165,6 +165,7 @@ class Planner:
         ):
             raise _Refused("its run is past the duplicate window, and would begin from nothing")
         fresh = replace(failed, revision=failed.revision + 1, attempt=1, waits=0, deadline=None)
+        fresh.tenant = None  # another service, or other code, may have it now
         record = request_record(self._topics, server, fresh, None)
         self._check_reachable(record.topic, record.partition)
         return record

@@ -1,9 +1,9 @@
 """A job in memory, the queue that it waits in, and the execution that it is part of."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from callmesh.core.state.turns import FairQueue
 from callmesh.definitions import AgentDefinition
 from callmesh.protocol.messages import Addressed, AgentEvent, Failure, LeasedCall, Outcome, Request
 from callmesh.protocol.registry import Registration
@@ -81,6 +81,7 @@ class Running:
     agent: "AgentQueue"
     # In the order of the handler's inputs. None is in the place of one that is no longer wanted.
     places: list[Job | Awaiting | None]
+    tenants: list[str | None]
     begun_at: float | None = None
 
     @property
@@ -98,7 +99,7 @@ class Running:
 @dataclass(eq=False, slots=True)
 class AgentQueue:
     definition: AgentDefinition
-    waiting: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    waiting: FairQueue[Job]
     # Leased only in case they are running. Most will join `waiting` within seconds.
     unclaimed: set[Job] = field(default_factory=set)
     open_jobs: int = 0
@@ -107,8 +108,8 @@ class AgentQueue:
     next_start: float | None = None
     adopted_from: Registration | None = None
 
-    def has_long_queue(self, least: int) -> bool:
-        if (length := len(self.waiting) + len(self.unclaimed)) < least:
+    def has_long_queue(self, least: int, *, and_more: int = 0) -> bool:
+        if (length := len(self.waiting) + len(self.unclaimed) - and_more) < least:
             return False
         at_once = self.definition.concurrency * (self.definition.batch_size or 1)
         return length >= max(at_once, least) + at_once * (not self.slots_used)

@@ -18,6 +18,7 @@ from callmesh.core.serving.request_log import Arrival, RequestLog, cancelled
 from callmesh.core.state.numbered import delete_all
 from callmesh.core.state.observations import Census
 from callmesh.core.state.partition_state import PartitionState, decode_as
+from callmesh.core.state.turns import share_of
 from callmesh.protocol.base import add_usage
 from callmesh.protocol.erasure import erased_failure, erased_request
 from callmesh.protocol.messages import Addressed, CallClosed, Cancel, Failure, LeasedCall, Outcome
@@ -322,11 +323,14 @@ class Jobs:
     def _enter(self, job: Job) -> None:
         if job.agent is not None:
             self._scheduler.remove(job)  # or a big job would find its agent full of itself
+        name, share = job.row.request.capability, share_of(job.row.request)
         if job.row.request.not_before is not None:
             self._put_away(job, Dormancy())
-        elif self._lines.must_wait(job.row.request.capability, "job"):
+        elif self._lines.must_wait(name, "job", share):
             self._requests.report_idle(job.key, job.row, False)
-            self._put_away(job, Dormancy(queued=True, line="job", ready_at=self._world.now))
+            dormancy = Dormancy(queued=True, line="job", ready_at=self._world.now)
+            dormancy.share = self._lines.place_for(name, "job", share)
+            self._put_away(job, dormancy)
         else:
             self._offer(job)
 

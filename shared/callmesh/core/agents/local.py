@@ -12,6 +12,7 @@ may be able to begin it sooner. One that has steps stays on the path where those
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -22,19 +23,23 @@ from callmesh.core.agents.step_rows import StepRows
 from callmesh.core.calling.calls import Calls
 from callmesh.core.calling.routes import misrouted
 from callmesh.core.serving.lines import Lines
+from callmesh.core.serving.shares import fill_in_share, lacks_share
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.numbered import conversation_of, delete_all, read_all, steps_of_run
 from callmesh.core.state.observations import Ended, Stayed
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.timers import HISTORY_POLL_SECONDS
 from callmesh.core.state.traces import traceparent_of_call
+from callmesh.core.state.turns import share_of
 from callmesh.core.workflow.commands import RunId, run_of
 from callmesh.definitions import AgentDefinition
+from callmesh.protocol.blobs import is_reference
 from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.messages import Failure, Outcome, Request
 from callmesh.protocol.registry import Registration
 from callmesh.protocol.rows import CallRow, JobRow, LocalJob, MemoryRow, row_key
 from callmesh.protocol.steps import CONVERSATION, Earlier
+from callmesh.protocol.values import BadValue
 
 
 class LocalJobs:
@@ -70,7 +75,9 @@ class LocalJobs:
         if agent.is_part_of_run or steps_are == "here":
             return agent
         is_own = server.service == self._world.service.name and server.kind == "agent"
-        if steps_are or not is_own or self._lines.must_wait(name, "job"):
+        if steps_are or not is_own or not self._has_share(agent, request):
+            return None
+        if self._lines.must_wait(name, "job", share_of(request)):
             return None
         is_home = server.partition_for(request.call_id) in table.partitions
         return agent if is_home or self._scheduler.has_free_slot(name) else None
@@ -184,6 +191,14 @@ class LocalJobs:
     def _agent_of(self, request: Request) -> AgentDefinition | None:
         agent = self._world.service._agents.get(request.capability)
         return agent if agent and agent.approval is None else None
+
+    def _has_share(self, agent: AgentDefinition, request: Request) -> bool:
+        """If not, the request travels, to have its big input loaded or to be refused."""
+        if lacks_share(agent, request) and not is_reference(request.input):
+            with suppress(BadValue):
+                value = agent.capability._decode_input(request.input_json)
+                fill_in_share(self._world, agent, request, value)
+        return not lacks_share(agent, request)
 
     def _is_part_of_run(self, job: Job) -> bool:
         agent = self._agent_of(job.row.request)

@@ -7,7 +7,7 @@ knows of it.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from callmesh.core.agents.job import AgentQueue, Awaiting, Job, Running
@@ -15,20 +15,26 @@ from callmesh.core.agents.suspects import QUIET_SECONDS, Suspects
 from callmesh.core.serving import blame
 from callmesh.core.state.effects import Begin
 from callmesh.core.state.observations import Queued
+from callmesh.core.state.rates import next_start_after
+from callmesh.core.state.turns import FairQueue, Share, share_of
 from callmesh.core.state.world import World
+from callmesh.definitions import AgentDefinition
 from callmesh.protocol.messages import Failure, Outcome
 from callmesh.protocol.rows import JobRow
 from callmesh.protocol.steps import Earlier
 
-# Ticks are coarse, so a rate may catch up on this much of the past.
-_RATE_SLACK_SECONDS = 0.1
+# A long queue still takes one job of each share that has none in it, up to so many more.
+_MAX_NEWCOMERS = 2048
+_LEAST_WAITING_OF_A_LIMITED_TENANT = 32
 _NOTHING_EARLIER = Earlier()
 
 
 class Scheduler:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._agents = {name: AgentQueue(agent) for name, agent in world.service._agents.items()}
+        self._agents = {
+            name: self._queue_for(agent) for name, agent in world.service._agents.items()
+        }
         self._running: dict[str, Running] = {}
         self._numbers = itertools.count(1)
         self.suspects = Suspects(world, self.guard, self.enqueue)
@@ -45,6 +51,28 @@ class Scheduler:
         return agent.has_long_queue(world.layout.agent_queue) and (
             world.table.has_history or capability not in world.directory.paused
         )
+
+    def is_shut(self, capability: str) -> bool:
+        """Whether it has no room, even for a share that has nothing waiting."""
+        if not self.is_full(capability):
+            return False
+        agent, least = self._agents[capability], self._world.layout.agent_queue
+        if agent.is_at_bound or self._world.tenants.has_limits(capability):
+            return agent.is_at_bound
+        return not agent.waiting or agent.has_long_queue(least, and_more=_MAX_NEWCOMERS)
+
+    def has_enough_of(self, capability: str, share: Share) -> bool:
+        """Whether that share's further jobs must wait elsewhere, until one of these has left."""
+        agent = self._agents.get(capability)
+        if agent is None or not (count := agent.waiting.count(share)):
+            return False
+        if (fairness := agent.definition.fairness) and fairness.has_limits:
+            return count >= max(fairness.concurrency or 0, _LEAST_WAITING_OF_A_LIMITED_TENANT)
+        return self.is_full(capability)
+
+    def waiting(self) -> Iterator[tuple[str, Share, int]]:
+        for name, agent in self._agents.items():
+            yield from ((name, share, agent.waiting.count(share)) for share in agent.waiting.shares)
 
     def has_free_slot(self, capability: str) -> bool:
         """Whether one more job would begin at once."""
@@ -89,7 +117,7 @@ class Scheduler:
             return False
         job.queued_at = self._world.now
         if not (job.row.starts and self.suspects.take(job, agent)):
-            agent.waiting[job] = None
+            agent.waiting.add(job, share_of(job.row.request))
         return True
 
     def is_queued(self, job: Job) -> bool:
@@ -110,16 +138,16 @@ class Scheduler:
         if not running.is_wanted:
             self._abandon(running)
 
-    def dispatch(self, share: float) -> None:
-        """Starts what may start. `share` is this worker's part of the service's partitions."""
+    def dispatch(self) -> None:
+        """Starts what may start."""
         if self.suspects.is_gathering:
             return
-        suspect = self.suspects.next_up(self._can_start)
-        if suspect and not self._try_suspect(suspect, share):
+        suspect = self.suspects.next_up(self._can_try)
+        if suspect and not self._try_suspect(suspect):
             return
         if not self.suspects.is_quiet:
             for agent in [each for each in self._agents.values() if each.waiting]:
-                self._fill_slots(agent, share)
+                self._fill_slots(agent)
 
     def running(self, execution: str) -> Running | None:
         return self._running.get(execution)
@@ -162,12 +190,20 @@ class Scheduler:
         if (before := job.agent) is not None:
             before.open_jobs -= 1
             before.open_bytes -= job.size
-            before.waiting.pop(job, None)
+            self._stop_waiting(before, job)
             before.unclaimed.discard(job)
         if agent is not None:
             agent.open_jobs += 1
             agent.open_bytes += job.size
         job.agent = agent
+
+    def _stop_waiting(self, agent: AgentQueue, job: Job) -> None:
+        if job in agent.waiting:
+            agent.waiting.discard(job)
+            self._world.holds.release(job.row.request.capability, job.row.request.tenant)
+
+    def _queue_for(self, agent: AgentDefinition) -> AgentQueue:
+        return AgentQueue(agent, FairQueue(agent.capability.name, self._world.holds))
 
     def _agent_for(self, name: str) -> AgentQueue | None:
         service, agent = self._world.service, self._agents.get(name)
@@ -179,7 +215,7 @@ class Scheduler:
                 del self._agents[name]
             return None
         if agent is None:
-            agent = self._agents[name] = AgentQueue(service._adopt(entry))
+            agent = self._agents[name] = self._queue_for(service._adopt(entry))
         elif agent.adopted_from is not entry:
             agent.definition = service._adopt(entry)
         agent.adopted_from = entry
@@ -192,7 +228,12 @@ class Scheduler:
             and (agent.next_start is None or not self._must_wait_for_rate(agent, agent.next_start))
         )
 
-    def _try_suspect(self, job: Job, share: float) -> bool:
+    def _can_try(self, agent: AgentQueue, suspect: Job) -> bool:
+        request, world = suspect.row.request, self._world
+        is_limited = world.tenants.is_limited(request.capability, request.tenant, world.now)
+        return self._can_start(agent) and not is_limited
+
+    def _try_suspect(self, job: Job) -> bool:
         """False while all work waits, for the handlers that have just begun to end or to age."""
         now, agent = self._world.now, job.agent
         begun = (now if r.begun_at is None else r.begun_at for r in self._running.values())
@@ -201,25 +242,31 @@ class Scheduler:
             self._world.timers.set((None, "settle", None), quiet_at, lambda: None)
             return False
         if agent is not None:
-            running = self._take_slot(agent, [job], share)
+            running = self._take_slot(agent, [job])
             self.suspects.begin_trial(job, running, is_quiet=quiet_at <= now)
             self._start(running, [job], is_trial=True)
         return True
 
-    def _fill_slots(self, agent: AgentQueue, share: float) -> None:
-        while agent.waiting and self._can_start(agent) and not self._world.is_batch_full:
+    def _fill_slots(self, agent: AgentQueue) -> None:
+        while self._next_of(agent) and self._can_start(agent) and not self._world.is_batch_full:
             if jobs := self._take_batch(agent):
-                self._start(self._take_slot(agent, jobs, share), jobs, is_trial=False)
+                self._start(self._take_slot(agent, jobs), jobs, is_trial=False)
+
+    def _next_of(self, agent: AgentQueue) -> Job | None:
+        tenants, name, now = self._world.tenants, agent.definition.capability.name, self._world.now
+        if not tenants.has_limits(name):
+            return agent.waiting.first()
+        return agent.waiting.first(lambda share: tenants.is_limited(name, share.tenant, now))
 
     def _take_batch(self, agent: AgentQueue) -> list[Job]:
         jobs: list[Job] = []
-        while agent.waiting and len(jobs) < (agent.definition.batch_size or 1):
-            job = next(iter(agent.waiting))
+        while len(jobs) < (agent.definition.batch_size or 1) and (job := self._next_of(agent)):
             request = job.row.request
             # A retry goes alone: one bad input must not fail the same neighbours again.
             if request.attempt > 1 and jobs:
                 break
-            del agent.waiting[job]
+            agent.waiting.note_served(job)
+            self._stop_waiting(agent, job)
             if request.deadline is not None and request.deadline <= self._world.now:
                 job.owner.expire(job)
                 continue
@@ -236,16 +283,19 @@ class Scheduler:
         self._world.timers.set(timer, next_start, lambda: None)
         return True
 
-    def _spend_rate(self, agent: AgentQueue, own_rate: float) -> None:
-        """Each worker takes its partitions' share of the rate, so none needs to ask the others."""
-        now = self._world.now
-        due = now if agent.next_start is None else agent.next_start
-        agent.next_start = max(due, now - _RATE_SLACK_SECONDS) + 1 / own_rate
-
-    def _take_slot(self, agent: AgentQueue, jobs: list[Job], share: float) -> Running:
+    def _take_slot(self, agent: AgentQueue, jobs: list[Job]) -> Running:
+        world, name = self._world, agent.definition.capability.name
         if rate := agent.definition.starts_per_second:
-            self._spend_rate(agent, rate * share)
-        running = Running(f"{self._world.layout.worker_id}-{next(self._numbers)}", agent, [*jobs])
+            agent.next_start = next_start_after(
+                agent.next_start, world.now, rate * world.owned_part
+            )
+        tenants = [job.row.request.tenant for job in jobs] if agent.definition.fairness else []
+        for tenant in tenants:
+            world.tenants.note_start(name, tenant, world.now, world.owned_part)
+            world.tenants.enter(name, tenant)
+        running = Running(
+            f"{world.layout.worker_id}-{next(self._numbers)}", agent, [*jobs], tenants
+        )
         self._running[running.id] = running
         agent.slots_used += 1
         return running
@@ -329,6 +379,8 @@ class Scheduler:
     def _free(self, running: Running) -> None:
         del self._running[running.id]
         running.agent.slots_used -= 1
+        for tenant in running.tenants:
+            self._world.tenants.leave(running.agent.definition.capability.name, tenant)
         self.suspects.on_freed(running)
         self._stop_watching(running)
 

@@ -131,7 +131,7 @@ class Suspects:
 
     # Trials.
 
-    def next_up(self, can_start: Callable[[AgentQueue], bool]) -> Job | None:
+    def next_up(self, can_start: Callable[[AgentQueue, Job], bool]) -> Job | None:
         """Also brings the weights up to date. Call it before starting anything."""
         if self._on_trial:
             self._reweigh()
@@ -142,7 +142,7 @@ class Suspects:
             return None
         if not self._waiting or self._count_ahead():
             return None
-        firsts = (jobs[-1] for agent, jobs in self._waiting.items() if can_start(agent))
+        firsts = (jobs[-1] for agent, jobs in self._waiting.items() if can_start(agent, jobs[-1]))
         return max(firsts, key=_last_trial, default=None)
 
     def needs_quiet(self, job: Job) -> bool:

@@ -65,6 +65,14 @@ class Backpressure:
         names = [workflow.capability.name for workflow in self._readers[topic]]
         return all(name in told or self.is_full(name) for name in names)
 
+    def is_stopped(self, topic: str) -> bool:
+        """Whether no record of it can be taken, even to wait on disk."""
+        if self._has_many_deferred or self.at_bound:
+            return True
+        told = self._world.directory.overflowing
+        names = [workflow.capability.name for workflow in self._readers.get(topic, ())]
+        return bool(names) and all(name in told or name in self.overflowing for name in names)
+
     def is_full(self, capability: str) -> bool:
         if capability in self.overflowing or self._lines.is_backed_up(capability):
             return True
@@ -79,7 +87,7 @@ class Backpressure:
         service = self._world.service
         if not self._world.table.has_history:
             return len(self._room.queued) >= _MAX_QUEUED_IN_MEMORY or any(
-                map(self._lines.is_full, [*service._workflows, *self._scheduler.capabilities])
+                map(self._lines.gate.is_full, [*service._workflows, *self._scheduler.capabilities])
             )
         if self.at_bound:
             return True

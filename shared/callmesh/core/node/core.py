@@ -15,10 +15,13 @@ from callmesh.core.agents.relay import Relay
 from callmesh.core.agents.scheduler import Scheduler
 from callmesh.core.calling.breakers import Breakers
 from callmesh.core.node.backpressure import Backpressure
-from callmesh.core.node.census import standing_of, waits_of
+from callmesh.core.node.census import loads_of_tenants, note_waits_on_disk, standing_of, waits_of
 from callmesh.core.node.condition import ConditionReport
+from callmesh.core.node.gate import WorkerGate
 from callmesh.core.node.inputs import Inputs
+from callmesh.core.node.new_work import NewWork
 from callmesh.core.node.partition import Partition
+from callmesh.core.node.read_ahead import Unread
 from callmesh.core.runs.cpu import CpuTurns
 from callmesh.core.runs.instances import Instances
 from callmesh.core.runs.quarantine import Quarantine
@@ -67,7 +70,7 @@ class Core:
         self.cpu = CpuTurns(world, stopwatch)
         self._breakers = Breakers(world)
         self._room = Room(world)
-        self._lines = Lines(world, lambda name: self._room.is_full(name) or scheduler.is_full(name))
+        self._lines = Lines(world, WorkerGate(world, self._room, scheduler))
         instances = Instances(layout.max_runs_in_memory, world.transfers)
         self._quarantine = quarantine = Quarantine(world, scheduler.suspects.note_company)
         self._shared = WorkerRuns(
@@ -82,6 +85,7 @@ class Core:
                 self._readers.setdefault(topic, []).append(workflow)
         self._backpressure = Backpressure(world, self._lines, self._room, scheduler, self._readers)
         self._inputs = Inputs(world, self._readers)
+        self.new_work = NewWork(world, self._lines, self._backpressure, self._readers)
         self.draining = False
 
     # What a host may ask.
@@ -94,6 +98,7 @@ class Core:
         census = Census(open_breakers=self.open_breakers, partitions=len(self._partitions))
         for partition in self._partitions.values():
             partition.count_into(census)
+        note_waits_on_disk(self._lines, census, self.now)
         census.suspects = self._count_suspects()
         census.queued = Counter(self._backpressure.queued)
         census.full = [
@@ -109,7 +114,11 @@ class Core:
         return census
 
     def _standing(self) -> Standing:
-        return standing_of(self._take_census(), self._world.layout.worker_id, self._world.directory)
+        world = self._world
+        standing = standing_of(self._take_census(), world.layout.worker_id, world.directory)
+        in_memory = *self._scheduler.waiting(), *self.new_work.waiting()
+        standing.tenants = loads_of_tenants(world, self._lines, in_memory)
+        return standing
 
     def _count_suspects(self) -> int:
         return len(self._scheduler.suspects) + len(self._quarantine)
@@ -158,10 +167,11 @@ class Core:
         """Whether the topic's records can be left to wait."""
         return topic == self._requests_topic or topic in self._readers
 
-    def holds(self, topic: str, now: float) -> bool:
-        """Whether that topic of new work must wait."""
+    def choose_new_work(self, topic: str, now: float) -> Unread | None:
         self._at(now)
-        return self.draining or self._backpressure.holds(topic) or self._inputs.is_waiting(topic)
+        is_behind = topic == self._requests_topic and self._with_deferred_request() is not None
+        must_wait = self.draining or is_behind or self._inputs.is_waiting(topic)
+        return None if must_wait else self.new_work.choose(topic)
 
     def next_due(self) -> float | None:
         dues = self._world.timers.next_due(), self._world.chores.next_due()
@@ -202,6 +212,7 @@ class Core:
 
     def stop_serving(self) -> None:
         self._world.is_serving = False
+        self.new_work.clear()
 
     def release(self, now: float) -> None:
         """Commit this last. A partition can then be dropped, or claimed again."""
@@ -263,17 +274,19 @@ class Core:
         self._at(now)
         return self._world.handler_timers.fire_next(now)
 
-    def on_record(self, record: Record, now: float, *, is_new_work: bool) -> bool:
-        """False if it must be given again, once its topic is no longer held."""
+    def on_record(
+        self, record: Record, now: float, *, is_new_work: bool, overtook: int | None = None
+    ) -> bool:
+        """False if it must be given again. `overtook` is the first offset that waits before it."""
         self._at(now, record.topic)
         self._size.steps += 1
         if is_new_work:
             self.cpu.note_light_work()
         if record.topic in self._readers:
-            return self._inputs.take(record)
+            return self._inputs.take(record, overtook)
         number = carried_for(record, self._world.layout.partitions)
         if partition := self._partitions.get((record.partition or 0) if number is None else number):
-            partition.on_record(record)
+            partition.on_record(record, is_ahead=overtook is not None)
         elif not leaves_nothing(record):
             self._world.effects.records.append(record._replace(partition=number))
         return True
@@ -315,16 +328,25 @@ class Core:
         return admitted
 
     def take_deferred_request(self, now: float) -> bool:
-        """Call it before each record of the requests topic: these are older."""
+        """These are older than any record of the requests topic, which waits for them."""
+        if (partition := self._with_deferred_request()) is None:
+            return False
+        self._at(now, "deferred")
+        backpressure, unread = self._backpressure, self.new_work.topics[self._requests_topic]
+        # Where shares take turns, those behind must not wait for these to begin.
+        if self.draining or (
+            backpressure.at_bound if unread.has_groups else backpressure.holds_requests()
+        ):
+            return False
+        self._size.steps += 1
+        partition.deferral.take_request()
+        return True
+
+    def _with_deferred_request(self) -> Partition | None:
         for number in sorted(self._world.deferring):
-            if (partition := self._partitions[number]).deferral.has_ready_request:
-                self._at(now, "deferred")
-                if self.draining or self._backpressure.holds_requests():
-                    return False
-                self._size.steps += 1
-                partition.deferral.take_request()
-                return True
-        return False
+            if self._partitions[number].deferral.has_ready_request:
+                return self._partitions[number]
+        return None
 
     def on_history_read(self, number: int, now: float) -> None:
         self._at(now, "restore")
@@ -360,6 +382,7 @@ class Core:
     def end_batch(self) -> int:
         """Call when cutting a transaction, and pass the number to `on_committed` after it."""
         self._backpressure.recount()
+        self.new_work.on_cut()
         self._size.reset()
         world, chore = self._world, (None, "store", None)
         if not world.table.touched:
@@ -401,7 +424,7 @@ class Core:
         if not self._scheduler.is_trying_suspects:
             self._quarantine.next_turn()
         if not self._quarantine.is_trying_suspects:
-            self._scheduler.dispatch(len(self._partitions) / self._world.layout.partitions)
+            self._scheduler.dispatch()
         self.condition.look_for_suspects()
 
     def take_effects(self) -> Effects:

@@ -6,19 +6,22 @@ from typing import Any
 from callmesh.core.node.intake import is_named_by_digest
 from callmesh.core.node.subjects import file_under_subject, needs_filing
 from callmesh.core.runs.runs import Runs
+from callmesh.core.serving.shares import fill_in_share, lacks_share
 from callmesh.core.state.observations import Notice
 from callmesh.core.state.partition_state import PartitionState
-from callmesh.definitions import WorkflowDefinition
+from callmesh.definitions import Definition, WorkflowDefinition
 from callmesh.protocol.messages import Request, Source
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.rows import MovedRow, SourceRow, row_key
 
-# Gives a request's input as the workflow's type, or raises `BadValue`.
-ReadInput = Callable[[WorkflowDefinition, Request], Any]
+# Gives a request's input as its capability's type, or raises `BadValue`.
+ReadInput = Callable[[Definition, Request], Any]
+
+_MAX_AHEAD_REMEMBERED = 256
 
 
-def read_input(workflow: WorkflowDefinition, request: Request) -> Any:
-    return workflow.capability._decode_input(request.input_json)
+def read_input(definition: Definition, request: Request) -> Any:
+    return definition.capability._decode_input(request.input_json)
 
 
 class Homing:
@@ -33,10 +36,13 @@ class Homing:
         workflow = self._world.service._newest(request.capability)
         if workflow and workflow.key and request.key is None:
             return self._world.layout.entry_of(request.capability) == self._number
-        return workflow is not None and needs_filing(self._world, workflow, request)
+        if workflow and needs_filing(self._world, workflow, request):
+            return True
+        definition = self._world.service._definition(request.capability)
+        return definition is not None and lacks_share(definition, request)
 
     def home_of(self, request: Request, read: ReadInput = read_input) -> int:
-        """The partition that should handle it next. Fills in its run's key and its data key."""
+        """The partition that should handle it next. Fills in its key, data key and share."""
         layout = self._world.layout
         if workflow := self._world.service._newest(request.capability):
             if request.key is None and workflow.key:
@@ -45,6 +51,9 @@ class Homing:
                 self._fill_in_key(workflow, request, read)
             if needs_filing(self._world, workflow, request):
                 file_under_subject(self._world, workflow, request, read(workflow, request))
+        definition = self._world.service._definition(request.capability)
+        if definition and lacks_share(definition, request) and not request.erased:
+            fill_in_share(self._world, definition, request, read(definition, request))
         return partition_of(request.home, layout.partitions)
 
     def _fill_in_key(self, workflow: WorkflowDefinition, request: Request, read: ReadInput) -> None:
@@ -66,10 +75,12 @@ class Homing:
     def _was_taken_in(self, request: Request, source: Source) -> bool:
         """True when the group's offsets have expired, and intake is reading old records again."""
         key = row_key("source", request.capability, source.topic_id, source.partition)
-        highest = self._state.get(key, SourceRow)
-        if highest is not None and source.offset <= highest.offset:
+        row = self._state.get(key, SourceRow) or SourceRow(offset=-1)
+        if source.offset <= row.offset or source.offset in (row.ahead or ()):
             return True
-        self._state.put(key, SourceRow(offset=source.offset))
+        mark = max(row.offset, source.offset if source.overtook is None else source.overtook - 1)
+        ahead = [offset for offset in (*(row.ahead or ()), source.offset) if offset > mark]
+        self._state.put(key, SourceRow(offset=mark, ahead=ahead[-_MAX_AHEAD_REMEMBERED:] or None))
         return False
 
     def _name_run(self, request: Request, source: Source) -> int:

@@ -1,4 +1,4 @@
-"""Takes the input topics' records in order, though a big one must wait for the blob store."""
+"""Takes the input topics' records. Behind a big one, they wait for the blob store."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -27,12 +27,14 @@ class Inputs:
     def is_waiting(self, topic: str) -> bool:
         return self._world.transfers.has(topic)
 
-    def take(self, record: Record) -> bool:
+    def take(self, record: Record, overtook: int | None) -> bool:
         """If not, it must be given again once its topic is no longer waiting."""
         world, topic = self._world, record.topic
         begun = self._begun.pop(topic, None)
         if begun is None or begun.record is not record:
-            begun = _Begun(record, [take_in(world, each, record) for each in self._readers[topic]])
+            begun = _Begun(
+                record, [take_in(world, each, record, overtook) for each in self._readers[topic]]
+            )
         for taken in begun.taken:
             if taken.unsaved is not None and isinstance(request := taken.outcome, Request):
                 self._begun[topic] = begun

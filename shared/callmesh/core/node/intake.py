@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from callmesh.capability import Capability
 from callmesh.core.node.subjects import file_under_subject, needs_filing
+from callmesh.core.serving.shares import fill_in_share
 from callmesh.core.state.world import World
 from callmesh.definitions import WorkflowDefinition
 from callmesh.protocol.any_size import write_any_size
@@ -54,12 +55,15 @@ class Taken:
     unsaved: Big | None = None  # the input, if the request is to have its reference
 
 
-def take_in(world: World, workflow: WorkflowDefinition, record: Record) -> Taken:
+def take_in(
+    world: World, workflow: WorkflowDefinition, record: Record, overtook: int | None
+) -> Taken:
     source = Source(
         topic=record.topic,
         topic_id=world.layout.input_topic_ids[record.topic],
         partition=record.partition or 0,
         offset=record.offset,
+        overtook=overtook,
     )
     payload = Payload(None, None)
     try:
@@ -129,6 +133,7 @@ def _request(
     if not world.layout.has_plain_ids:  # so there is no older id to look for
         own = world.layout.keyed("run", ids.own) if is_named_by_digest(workflow) else ids.own
         request.call_id, source.run_id, source.keyed = own, own, True
+    fill_in_share(world, workflow, request, value)
     if needs_filing(world, workflow, request):
         file_under_subject(world, workflow, request, value)
     if isinstance(written, Big):

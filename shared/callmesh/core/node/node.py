@@ -12,7 +12,7 @@ Without one, a worker that has lost its partitions could still commit what a tim
 """
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -26,6 +26,7 @@ from callmesh.core.state.checkpoint import LogFacts
 from callmesh.core.state.directory import Directory
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Observation, WaitedInKafka
+from callmesh.core.state.position import Position
 from callmesh.core.state.table import Changes, Part, StoreBatch, Table
 from callmesh.core.state.timers import CATCH_UP_SECONDS
 from callmesh.core.state.transfers import Transferred
@@ -51,6 +52,7 @@ class Transaction:
     events: list[Record] = field(default_factory=list)
     rows: Changes = field(default_factory=dict)
     offsets: dict[Place, int] = field(default_factory=dict)
+    ahead: dict[Place, str] = field(default_factory=dict)  # see `state/position.py`
     floors: dict[int, int] = field(default_factory=dict)  # by partition: see `state/sweep.py`
     for_store: StoreBatch = field(default_factory=StoreBatch)
     # Both wait for the commit: the replies to be sent, and the observations to be reported.
@@ -71,14 +73,13 @@ class Node:
     ) -> None:
         self.batch_size = BatchSize(table, max_batch_bytes)
         self.core = Core(service, layout, table, directory, self.batch_size, stopwatch)
-        self.positions: dict[Place, int] = {}  # of the next record to handle
+        self.positions: dict[Place, Position] = {}
         self.table = table
         self._layout = layout
         self._replies_topic = layout.topics.of(service.name, "replies")
         # Inputs wait here while the batch is full.
         self._open_work = RecordQueue()  # replies and control: never paused
-        # Requests and input, by topic: each is paused while it is crowded.
-        self._new_work: defaultdict[str, RecordQueue] = defaultdict(RecordQueue)
+        self._new_work = self.core.new_work  # requests and input: each is paused while crowded
         self._requests_topic = layout.topics.of(service.name, "requests")
         self._inputs = deque(layout.input_topic_ids)
         self._turns = deque([self._admit, self._do_chore, self._take_request, self._take_input])
@@ -105,8 +106,10 @@ class Node:
 
     def on_record(self, record: Record) -> None:
         self._fetched[record.place] = record.offset + 1
-        is_new = self.core.is_new_work(record.topic)
-        (self._new_work[record.topic] if is_new else self._open_work).put(record)
+        if self.core.is_new_work(record.topic):
+            self._new_work.put(record, self.positions[record.place])
+        else:
+            self._open_work.put(record)
 
     def on_read_to_end(self, places: Iterable[Place]) -> None:
         for place in places:
@@ -148,7 +151,7 @@ class Node:
         return not self._open_work.crowded
 
     def is_paused(self, topic: str) -> bool:
-        return topic in self._new_work and self._new_work[topic].crowded
+        return topic in self._new_work.topics and self._new_work.topics[topic].crowded
 
     # Ownership.
 
@@ -189,12 +192,13 @@ class Node:
     def is_reading(self, part: Part) -> bool:
         return self.table.partitions[part[1]].is_reading(part[0])
 
-    def claim(self, offsets: Mapping[Place, int], now: float) -> None:
+    def claim(self, offsets: Mapping[Place, int], ahead: Mapping[Place, str], now: float) -> None:
         """Commit this, and then call `serve`."""
         for number in self.table.partitions:
             self.core.adopt(number, now)
         self.core.claim(now)
-        self.positions, self._fetched = dict(offsets), dict(offsets)
+        self.positions = {p: Position(offset, ahead.get(p, "")) for p, offset in offsets.items()}
+        self._fetched = dict(offsets)
         # All of them, so that a topic read from its latest record has a place to come back to.
         self._next.offsets = dict(offsets)
 
@@ -207,7 +211,6 @@ class Node:
         """What was polled is forgotten. Memory and handlers stay, in case the partitions return."""
         self.core.stop_serving()
         self._open_work = RecordQueue()
-        self._new_work.clear()
 
     def recover(self, cause: str, now: float) -> None:
         """After an eviction, or a commit that failed. Fence that commit, and then take over."""
@@ -283,7 +286,7 @@ class Node:
         elif self._transferred:
             core.on_transferred(*self._transferred.popleft(), now)
         elif self._open_work:
-            self._handle(self._open_work.take(), now, is_new_work=False)
+            self._take_open_work(self._open_work.take(), now)
         # In a lull, a timer that is newer than it must not overtake an outcome that is held.
         elif not (core.has_timer_due(self._waves.lull_began_at or now) and self._fire_timer(now)):
             return not only_old and self._take_other_work(now)
@@ -333,22 +336,23 @@ class Node:
         return _take_turns(self._inputs, lambda topic: self._take_new_work(topic, now))
 
     def _take_new_work(self, topic: str, now: float) -> bool:
-        if not self._new_work.get(topic) or self.core.holds(topic, now):
+        queue = self._new_work.topics[topic]
+        if not queue or (unread := self.core.choose_new_work(topic, now)) is None:
             return False
-        record = self._new_work[topic].take()
-        if not self._handle(record, now, is_new_work=True):
-            self._new_work[topic].put_back(record)
-        elif record.timestamp:
-            self._next.observations.append(WaitedInKafka(now - record.timestamp))
+        record = unread.record
+        if self.core.on_record(record, now, is_new_work=True, overtook=queue.overtaken_by(unread)):
+            self._new_work.on_taken(unread)
+            self._next.offsets[record.place] = self.positions[record.place].offset
+            if record.timestamp:
+                self._next.observations.append(WaitedInKafka(now - record.timestamp))
         return True
 
-    def _handle(self, record: Record, now: float, *, is_new_work: bool) -> bool:
-        place = record.place
-        if record.offset < self.positions[place]:
+    def _take_open_work(self, record: Record, now: float) -> None:
+        position = self.positions[place := record.place]
+        if record.offset < position.offset:
             raise TopicChanged(f"{record.topic} went back to offset {record.offset}")
-        if is_taken := self.core.on_record(record, now, is_new_work=is_new_work):
-            self._next.offsets[place] = self.positions[place] = record.offset + 1
-        return is_taken
+        self.core.on_record(record, now, is_new_work=False)
+        self._next.offsets[place] = position.offset = record.offset + 1
 
     def _is_catching_up(self, now: float) -> bool:
         return bool(self._catching_up) and now < self._catch_up_until
@@ -394,6 +398,9 @@ class Node:
         self._pacing.on_cut(len(parts) + len(places), now)
         transaction.floors = {n: each.floor for n, each in self.table.partitions.items()}
         self._add_fence(transaction)
+        transaction.ahead = {
+            p: text for p in transaction.offsets if (text := self.positions[p].ahead)
+        }
         transaction.number = self.core.end_batch()
         return transaction
 
@@ -406,7 +413,7 @@ class Node:
             touched = set(self.table.partitions)
         for number in touched:
             place = Place(self._replies_topic, number)
-            offsets[place] = self.positions[place]
+            offsets[place] = self.positions[place].offset
 
 
 def _take_turns(queue: deque[T], act: Callable[[T], bool]) -> bool:

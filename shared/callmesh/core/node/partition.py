@@ -168,7 +168,9 @@ class Partition:
         self._world.timers.drop(self._number)
         self._world.chores.drop(self._number)
 
-    def on_record(self, record: Record, read: ReadInput | None = None) -> None:
+    def on_record(
+        self, record: Record, read: ReadInput | None = None, *, is_ahead: bool = False
+    ) -> None:
         if self._world.layout.can_erase and (erased := record.header(ERASED_HEADER)):
             self._erasing.begin([erased.decode()])  # first, so that no run of theirs acts on it
             if record.value is None:
@@ -176,6 +178,8 @@ class Partition:
         message = None
         try:
             message = decode_message(record.value)
+            if is_ahead and isinstance(message, Request) and message.source:
+                message.source.overtook = 0  # nobody knows how old those that it overtook are
             self._route(message, record, read)
         except BadValue as error:
             capability = message.capability if isinstance(message, Addressed | Query) else None

@@ -4,8 +4,8 @@ from collections import deque
 
 from callmesh.protocol.records import Record
 
-_HIGH_RECORDS = 2000
-_HIGH_BYTES = 8_000_000
+HIGH_RECORDS = 2000
+HIGH_BYTES = 8_000_000
 
 
 class RecordQueue:
@@ -22,16 +22,12 @@ class RecordQueue:
     def put(self, record: Record) -> None:
         self._records.append(record)
         self._bytes += len(record.value or b"")
-        if len(self._records) >= _HIGH_RECORDS or self._bytes >= _HIGH_BYTES:
+        if len(self._records) >= HIGH_RECORDS or self._bytes >= HIGH_BYTES:
             self.crowded = True
 
     def take(self) -> Record:
         record = self._records.popleft()
         self._bytes -= len(record.value or b"")
-        if len(self._records) <= _HIGH_RECORDS // 2 and self._bytes <= _HIGH_BYTES // 2:
+        if len(self._records) <= HIGH_RECORDS // 2 and self._bytes <= HIGH_BYTES // 2:
             self.crowded = False
         return record
-
-    def put_back(self, record: Record) -> None:
-        self._records.appendleft(record)
-        self._bytes += len(record.value or b"")

@@ -1,4 +1,4 @@
-"""Requests whose run's key or subject is in an input that must first be loaded.
+"""Requests whose key, subject or tenant is in an input that must first be loaded.
 
 Such a request becomes a row, so that the messages behind it go on. So do the later requests for the
 same keyed workflow, or they could overtake one of their own key.
@@ -15,7 +15,7 @@ from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.indexes import unopened_for
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.state.transfers import Transferred
-from callmesh.definitions import WorkflowDefinition
+from callmesh.definitions import Definition
 from callmesh.protocol.any_size import read_big
 from callmesh.protocol.big import Big
 from callmesh.protocol.blobs import BlobLost, BlobRef, is_reference, reference_in, without_store
@@ -92,10 +92,10 @@ class Unopened:
             on_loaded(error)
 
     def _on_loaded(self, capability: str, key: str, loaded: Transferred) -> None:
-        def read(workflow: WorkflowDefinition, _: Request) -> Any:
+        def read(definition: Definition, _: Request) -> Any:
             if not isinstance(loaded, Big):
                 raise BlobLost(str(loaded))
-            return read_big(workflow.capability._input, loaded, workflow.capability._the_input)
+            return read_big(definition.capability._input, loaded, definition.capability._the_input)
 
         if self._is_dropped:
             return

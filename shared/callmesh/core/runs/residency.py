@@ -16,10 +16,12 @@ from callmesh.core.runs.keys import Keys
 from callmesh.core.runs.room import Room
 from callmesh.core.runs.run import Run
 from callmesh.core.runs.waiting import Waiting
+from callmesh.core.serving.lines import Lines
 from callmesh.core.serving.request_log import RequestLog
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.partition_state import PartitionState, decode_as
 from callmesh.core.state.timers import TimerId
+from callmesh.core.state.turns import share_of
 from callmesh.core.workflow.commands import RunId
 from callmesh.protocol.rows import AccountRow, CallRow, Dormancy, Line, RunRow, row_key
 
@@ -39,6 +41,7 @@ class Residency:
         calls: Calls,
         keys: Keys,
         room: Room,
+        lines: Lines,
         instances: Instances,
         on_loaded: Callable[[Run], None],
     ) -> None:
@@ -48,6 +51,7 @@ class Residency:
         self._state = state
         self._calls = calls
         self._room = room
+        self._lines = lines
         self._instances = instances
         self._on_loaded = on_loaded
 
@@ -133,6 +137,8 @@ class Residency:
         dormancy.unapproved = run.phase == "unapproved"
         if run.in_line:
             dormancy.queued, (dormancy.line, dormancy.ready_at) = True, run.in_line
+            share = share_of(run.row.request)
+            dormancy.share = self._lines.place_for(run.id[0], run.in_line[0], share)
         elif run.begun and not run.halt and run.journal.wake_at is not None:
             dormancy.line, dormancy.ready_at = "woken", run.journal.wake_at
         else:

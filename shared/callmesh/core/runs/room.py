@@ -36,6 +36,7 @@ class Room:
         if (before := self._places.get(run)) is None:
             self.remove(run)
             self.active[run.id[0]] += 1
+            self._world.tenants.enter(run.id[0], run.row.request.tenant)
         self._places[run] = size
         self._active_bytes[run.id[0]] += size - (before or 0)
 
@@ -52,6 +53,7 @@ class Room:
     def remove(self, run: Run) -> None:
         if (size := self._places.pop(run, None)) is not None:
             self.active[run.id[0]] -= 1
+            self._world.tenants.leave(run.id[0], run.row.request.tenant)
             self._active_bytes[run.id[0]] -= size
         elif resting := self._resting.pop(run, None):
             self._resting_bytes -= resting[0]

@@ -88,7 +88,9 @@ class Runs:
         self._requests = requests
         self._keys = keys = Keys(state)
         instances, room = shared.instances, shared.room
-        self._residency = Residency(state, requests, calls, keys, room, instances, self._set_timers)
+        self._residency = Residency(
+            state, requests, calls, keys, room, shared.lines, instances, self._set_timers
+        )
         asks, self.mailboxes = Asks(state), Mailboxes(state, requests.early)
         self._parts = RunParts(
             *(state, requests, calls, questions, keys, instances, room, shared.lines),

@@ -18,6 +18,7 @@ from callmesh.core.runs.run import Run
 from callmesh.core.serving import blame
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Queued
+from callmesh.core.state.turns import share_of
 from callmesh.core.workflow.commands import Ending
 from callmesh.core.workflow.replay import CannotContinue
 from callmesh.core.workflow.run_blobs import NeedsBlob
@@ -56,7 +57,11 @@ class Stepper:
         self._cpu = cpu
 
     def admit(self, run: Run) -> None:
-        """Its turn in the line has come."""
+        """Its turn in the line has come, which may have been the common share's."""
+        line = run.in_line[0] if run.in_line else "woken"
+        if self._parts.lines.gate.is_held(run.id[0], line, share_of(run.row.request)):
+            self._parts.residency.line_up(run, line, self._world.now)
+            return
         self._take_place(run)
         if not run.begun:
             self.begin(run)
@@ -68,12 +73,13 @@ class Stepper:
         if not run.open or run.begun or run.row.parked:
             return
         request = run.row.request
-        line: Line = "called" if _counts_for_its_caller(run) else "new"
         if run.row.paused or request.not_before or not self._parts.keys.is_first(run):
             self._parts.weigh(run)
         elif request.deadline is not None and request.deadline <= self._world.now:
             self.on_deadline(run)
-        elif not self._parts.questions.any_open(request) and self._lines_up(run, line):
+        elif not self._parts.questions.any_open(request) and self._lines_up(
+            run, self._line_to_begin(run)
+        ):
             pass
         elif request.capability in self._world.directory.paused:
             self._parts.weigh(run)
@@ -113,11 +119,26 @@ class Stepper:
         run.in_line = None
         self._parts.room.give_place(run, run.size)
 
+    def _line_to_begin(self, run: Run) -> Line:
+        parts, name, share = self._parts, run.id[0], share_of(run.row.request)
+        has_limits = self._world.tenants.has_limits(name) and self._world.table.has_history
+        if (
+            has_limits
+            and not parts.room.has_place(run)
+            and (
+                parts.lines.gate.is_held(name, "new", share)
+                or parts.lines.has_any(name, "new", share)
+            )
+        ):
+            # A caller then gives up its place, which may be the one that this run waits for.
+            parts.requests.report_idle(run.key, run.row, True)
+        return "called" if _counts_for_its_caller(run) else "new"
+
     def _lines_up(self, run: Run, line: Line) -> bool:
         """Puts the run in that line, unless it can go on now."""
         parts = self._parts
         can_wait = not parts.room.has_place(run) and parts.calls.can_leave_memory(run.id)
-        if can_wait and parts.lines.must_wait(run.id[0], line):
+        if can_wait and parts.lines.must_wait(run.id[0], line, share_of(run.row.request)):
             parts.residency.line_up(run, line, self._world.now)
             return True
         run.in_line = None
@@ -126,6 +147,8 @@ class Stepper:
     def _mark_begun(self, run: Run) -> None:
         run.move("begin")
         self._take_place(run)
+        world = self._world
+        world.tenants.note_start(run.id[0], run.row.request.tenant, world.now, world.owned_part)
         waited = self._world.now - run.row.tried_at
         self._world.observe(Queued(run.row.request.capability, waited))
         self._world.event("started", run.row.request)

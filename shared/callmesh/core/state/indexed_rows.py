@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from callmesh.core.state.checkpoint import Checkpoint
-from callmesh.core.state.indexes import TIMED, time_in
+from callmesh.core.state.indexes import FEW_AND_TIMED, TIMED, time_in
 from callmesh.core.state.store import WriteBuffer
 
 _MAX_HEADS_REMEMBERED = 10_000
@@ -60,10 +60,21 @@ class IndexedRows:
         head, is_exact = self._heads.get(index, ("", False))
         if not is_exact:
             if len(self._heads) >= _MAX_HEADS_REMEMBERED:
-                self._heads = {i: h for i, h in self._heads.items() if i.startswith(TIMED)}
+                self._heads = {i: h for i, h in self._heads.items() if i.startswith(FEW_AND_TIMED)}
             head = str(next(self._scan_from(index, head), _LAST))
             self._heads[index] = head, True
         return None if head == _LAST else Entry(*head.split(" ", 1))
+
+    def from_first(self, index: str) -> Iterator[Entry]:
+        """As `scan`, but it does not pass over what has been deleted from the front."""
+        first = self.first(index)
+        return self._scan_from(index, str(first) if first else _LAST)
+
+    def next_index(self, prefix: str, after: str) -> str | None:
+        """The name of the next index that has any entry."""
+        start = self._entries + (f"{after}!" if after else prefix)  # "!" follows the space
+        key = next(self._buffer.keys(start, self._entries + prefix + _LAST), None)
+        return key and key[len(self._entries) :].partition(" ")[0]
 
     def replace(self, key: str, value: bytes | None, entries: Sequence[str] = ()) -> bool:
         """No value deletes the row. Returns whether there was one before."""

@@ -7,6 +7,7 @@ indexes as the one that was lost, and none of them needs to be written to Kafka.
 |---|---|---|
 | `resident` | What an owner keeps in memory | Acceptance |
 | `line/<line>/<capability>` | Dormant work that waits for room, or sleeps | When it is ready |
+| `share/<line>/<capability>/<share>` | The same, for a tenant or a priority | When it is ready |
 | `due` | Dormant work, open questions, schedules, and mailboxes of ended runs | Their time |
 | `expiry` | Rows that expire | Their time |
 | `parked`, `unapproved/<capability>` | Dormant work that new code may get going | Acceptance |
@@ -53,7 +54,9 @@ from callmesh.protocol.steps import ConversationRow
 # A stored index is thrown away unless it was built by this same version of the rules.
 INDEX_VERSION = 2
 
-TIMED = "expiry", "due", "line/"
+SHARED_LINES = "share/"
+FEW_AND_TIMED = "expiry", "due", "line/"
+TIMED = *FEW_AND_TIMED, SHARED_LINES
 _TIME = struct.Struct(">d")  # its bytes sort as the numbers do, from zero up
 
 
@@ -132,8 +135,9 @@ def _of_work(row: RunRow | JobRow) -> list[str]:
     if dormant is None:
         return [*entries, f"resident {row.order:019}"]
     if dormant.line is not None:
-        line = f"line/{dormant.line}/{request.capability}"
-        entries += [f"{line} {time_key(dormant.ready_at or 0)}{row.order:019}", f"#{line}"]
+        line = line_index(dormant.line, request.capability, dormant.share)
+        entries.append(f"{line} {time_key(dormant.ready_at or 0)}{row.order:019}")
+        entries.append(f"#{line_index(dormant.line, request.capability, None)}")
     entries += _due(dormant.due_at)
     if dormant.queued:
         entries.append(f"#queued/{request.capability}")
@@ -151,6 +155,10 @@ def _of_deferred(row: DeferredRow) -> list[str]:
     if isinstance(row.message, AnySteering) and not row.message.relayed:
         entries.append(f"{deferred_for(row.message)} -")
     return entries
+
+
+def line_index(line: str, capability: str, share: str | None) -> str:
+    return f"{SHARED_LINES}{line}/{capability}/{share}" if share else f"line/{line}/{capability}"
 
 
 def unopened_for(capability: str) -> str:

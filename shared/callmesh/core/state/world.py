@@ -14,8 +14,10 @@ from callmesh.core.state.early_jobs import EarlyJobs
 from callmesh.core.state.effects import Effects
 from callmesh.core.state.observations import Countable, Counted, Notice, Observation
 from callmesh.core.state.table import Table
+from callmesh.core.state.tenants import Tenants
 from callmesh.core.state.timers import TimerId, Timers
 from callmesh.core.state.transfers import Transfers
+from callmesh.core.state.turns import Holds
 from callmesh.protocol.audit import RECEIPT, ActionTag, tag_of
 from callmesh.protocol.base import Usage
 from callmesh.protocol.erasure import data_key_of
@@ -61,6 +63,9 @@ class Layout:
     max_queued: int = 1_000_000
     agent_queue: int = 256  # in memory, for each agent; more if it runs more at once
     max_deferred: int = 10_000
+    max_shares: int = 10_000  # that take turns in one line on disk
+    max_read_ahead: int = 100_000  # records of one topic: see `node/new_work.py`
+    max_ahead_characters: int = 3500  # in an offset's metadata, of which Kafka allows 4,096
     sweep_after: int = 5000  # records of a state topic, at the least
     lease_ticks: int = 5  # see `agents/leases.py`; with 0, a handler ends with its partition
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
@@ -102,6 +107,8 @@ class World:
         self.chores = Timers()
         # For what goes on while the worker has no partition, or its batch is full.
         self.handler_timers = Timers()
+        self.holds = Holds()
+        self.tenants = Tenants(service, self.timers, self.holds)
         self.effects = Effects()
         self.ages = Ages()
         self.deferring: set[int] = set()  # the partitions that may have deferred requests
@@ -126,6 +133,11 @@ class World:
     def has_leases(self) -> bool:
         """In format 1, a worker may lack the right to send them, and its peers may refuse them."""
         return self.table.has_history and self.layout.lease_ticks > 0
+
+    @property
+    def owned_part(self) -> float:
+        """Of the service's partitions, and so of each of its rates."""
+        return len(self.table.partitions) / self.layout.partitions
 
     @property
     def life(self) -> str:
