@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from callmesh_triage.capabilities import Candidate, Label, Priority, Ticket
-from callmesh_triage.classifier import urgency
 from callmesh_triage.classifier.kinds import Kinds
 from callmesh_triage.classifier.long_texts import with_their_parts
 from callmesh_triage.classifier.model import Model
 from callmesh_triage.classifier.screening import screen
+from callmesh_triage.common import urgency
 from callmesh_triage.common.articles import Article
 from callmesh_triage.common.embedder import Embedder, Vectors
 from callmesh_triage.common.mail import gist

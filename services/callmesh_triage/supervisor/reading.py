@@ -1,6 +1,9 @@
 """A ticket as the other services get it: as text, without its secrets, and of a bounded size."""
 
-from callmesh_triage.capabilities import Ticket
+import hashlib
+
+from callmesh_triage.capabilities import Priority, Ticket
+from callmesh_triage.common import urgency
 from callmesh_triage.common.mail import own_words
 from callmesh_triage.common.markup import without_markup
 from callmesh_triage.common.masking import OMISSION, mask
@@ -9,6 +12,17 @@ from callmesh_triage.common.masking import OMISSION, mask
 MAX_FIELD_CHARACTERS_FOR_MODELS = 10_000
 MAX_FIELD_CHARACTERS_FOR_HELPDESK = 65_536  # leaves room in the message for the resolution
 _MAX_READ_CHARACTERS = 200_000
+_MAX_SKIMMED_CHARACTERS = 1000  # every ticket of a backlog is skimmed before any is chosen
+
+
+def priority_of(ticket: Ticket) -> Priority:
+    """From its first words alone, since no agent has read it yet."""
+    return urgency.priority("normal", ticket.text[:_MAX_SKIMMED_CHARACTERS])
+
+
+def tenant_of(ticket: Ticket) -> str:
+    """Operators see tenants, so it is not the requester's address itself."""
+    return hashlib.sha256((ticket.requester or "").strip().lower().encode()).hexdigest()[:12]
 
 
 def for_events(text: str) -> str:

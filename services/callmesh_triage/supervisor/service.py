@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 from contextlib import nullcontext
 from typing import TypeVar
 
-from callmesh import CallFailed, Service, Topic, WorkflowContext
+from callmesh import CallFailed, CallOptions, Service, Topic, WorkflowContext
 from callmesh.core.node.intake import ParsedId
 from callmesh.patterns import Round, refine
 from callmesh_triage import capabilities as the
@@ -47,6 +47,8 @@ service.workflow(
     # A helpdesk's webhook repeats a ticket with new times and tags. Only new text is a follow-up.
     id=ParsedId(the.triage),
     redact=reading.for_events,
+    fair_by=reading.tenant_of,
+    priority=reading.priority_of,
     # A better mask, or a new HTML converter, must not park open runs. So no call may depend on
     # the ticket's text: only on what the agents say of it.
     compare_inputs=False,
@@ -69,7 +71,8 @@ async def triage_ticket(ctx: WorkflowContext, ticket: Ticket) -> Resolution:
     update = the.TicketUpdate(
         ticket=whole, resolution=case.resolution(ticket.id), reviewed=False, run_id=ctx.run_id
     )
-    await _or_concern(case, ctx.call(the.update_ticket, update, **HELPDESK))
+    options: CallOptions = {**HELPDESK, "priority": case.priority}
+    await _or_concern(case, ctx.call(the.update_ticket, update, **options))
     resolution, review_id = case.resolution(ticket.id), None
     if resolution.decision == "escalated":
         if earlier.review_id:
@@ -82,7 +85,7 @@ async def triage_ticket(ctx: WorkflowContext, ticket: Ticket) -> Resolution:
             run_id=ctx.run_id,
             candidates=case.label.candidates if case.label else [],
         )
-        review_id = ctx.start(the.review, escalation, detach=True)
+        review_id = ctx.start(the.review, escalation, detach=True, priority=case.priority)
     earlier.note(whole, resolution, review_id)
     return resolution
 

@@ -13,7 +13,7 @@ import pytest
 from callmesh.errors import SetupError
 from callmesh.testing import Mesh
 from callmesh_triage.capabilities import Ticket, classify
-from callmesh_triage.classifier import reloading, urgency
+from callmesh_triage.classifier import reloading
 from callmesh_triage.classifier.kinds import Kinds
 from callmesh_triage.classifier.labelling import Classifier
 from callmesh_triage.classifier.learning import learn, thin_out
@@ -21,6 +21,7 @@ from callmesh_triage.classifier.lessons import Lesson, lessons_from_articles, le
 from callmesh_triage.classifier.long_texts import with_their_parts
 from callmesh_triage.classifier.prepare import Sources, prepare
 from callmesh_triage.classifier.service import service
+from callmesh_triage.common import urgency
 
 BANKING = Path(__file__).parents[4] / "shared/data/banking77/train.csv"
 PETS = ["my dog barks at night", "the cat will not eat", "puppy training tips", "my parrot is ill"]
