@@ -134,6 +134,7 @@ def test_an_answers_secrets_are_for_operators_who_ask(api):
     assert signal(api, "kept", "tell", reveal=True)["value"] == LOGIN
 
 
+@pytest.mark.full
 def test_the_stream_of_a_run_that_lasts_can_begin_near_its_end(api):
     start(api, "spin", "spinning", 80)
     signal(api, "spinning", "stop")

@@ -157,6 +157,7 @@ def test_only_the_latest_events_of_a_run_that_lasts_are_read(mesh, monkeypatch):
     assert 0 < len(tree()["calls"]) < 40
 
 
+@pytest.mark.full
 def test_schedules_and_delays_outlast_a_kill_and_commands_wait_for_a_worker(rig):
     (worker,) = start(rig, "clock")
     add(rig, "beat", "note", "beat", "--every=0.5")

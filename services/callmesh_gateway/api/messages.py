@@ -89,7 +89,7 @@ async def query_run(
     run: TheRun,
     reveal: Reveal,
     name: Annotated[str | None, Query(min_length=1, max_length=256)] = None,
-    wait: Annotated[float, Query(ge=0, le=300, description="Seconds")] = _QUERY_SECONDS,
+    wait: Annotated[float, Query(gt=0, le=300, description="Seconds")] = _QUERY_SECONDS,
 ) -> RunAnswer:
     """What the run's `ctx.on_query(name, ...)` gives now. With no name, an object with them all."""
     if run.is_erased:
@@ -104,7 +104,7 @@ async def query_run(
         raise HTTPException(503, f"no worker of {view.service} is running", {"Retry-After": "5"})
     place = Located(view.service, view.partition, run.capability, run.id, view, run.data_key)
     try:
-        outcome = await mesh.operator.query(place, name, wait or _QUERY_SECONDS)
+        outcome = await mesh.operator.query(place, name, wait)
     except TimeoutError as error:
         raise HTTPException(503, str(error), {"Retry-After": "5"}) from None
     if failure := outcome.failure:

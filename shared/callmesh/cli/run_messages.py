@@ -103,7 +103,7 @@ def _print_answer(
 
     try:
         print_json(asyncio.run(answer()), "jsonl")
-    except CallFailed as error:
-        fail(error, EXIT_FAILED)
+    except CallFailed as error:  # whose own text would say that the run has failed
+        fail(f"run {place.call_id} gave no answer: {error.message}", EXIT_FAILED)
     except ValueError as error:
         fail(error, EXIT_USAGE)

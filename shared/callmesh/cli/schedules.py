@@ -48,7 +48,12 @@ def schedules() -> None:
 @click.argument("name")
 @click.argument("capability")
 @click.argument("value", metavar="JSON")
-@click.option("--every", type=float, metavar="SECONDS", help="The interval between calls.")
+@click.option(
+    "--every",
+    type=click.FloatRange(0.1, 10**9),
+    metavar="SECONDS",
+    help="The interval between calls.",
+)
 @click.option("--cron", metavar="FIELDS", help="Five fields, such as '0 9 * * MON-FRI'.")
 @click.option("--timezone", default="UTC", show_default=True, help="For --cron.")
 @click.option(

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from callmesh.core.state.directory import Directory
 from callmesh.kafka.findings import Finding
 from callmesh.kafka.inspector import Inspector
-from callmesh.protocol.messages import Query
 from callmesh.protocol.reports import Full, Standing, Wait
 from callmesh.protocol.rows import CallRow, decode_row
 from callmesh.views.runs import open_work
@@ -21,15 +20,9 @@ _HOW_IT_WAITS = {
 
 def check_runs(mesh: Inspector) -> Iterator[Finding]:
     directory = mesh.directory()
-    with mesh.asking() as asking:
-        reports = asking.ask_workers(Query(call_id="-", limit=0, census=True), asking.homes)
-    down = sorted({home.service for home in asking.homes if home not in reports})
-    standings = {
-        r.standing.worker: r.standing
-        for r in reports.values()
-        if r.standing and r.service not in down
-    }
-    standings["topics"] = _from_topics(mesh, down, directory)
+    census = mesh.census()
+    standings = {each.worker: each for each in census.standings}
+    standings["topics"] = _from_topics(mesh, census.down, directory)
     statuses: Counter[str] = Counter()
     unserved: Counter[str] = Counter()
     full: dict[str, list[Full]] = {}
@@ -55,7 +48,7 @@ def check_runs(mesh: Inspector) -> Iterator[Finding]:
     ]
     findings += [
         Finding("runs", "warning", f"new work waits while {name} reads its history", "wait for it")
-        for name in sorted({r.service for r in reports.values() if r.reading_history})
+        for name in census.reading_history
     ]
     yield from findings or [Finding("runs", "ok", f"{statuses.total():,} open, and none is stuck")]
 

@@ -50,6 +50,7 @@ RECENT_EVENTS = 50_000
 class Census(NamedTuple):
     standings: list[Standing]
     down: list[str]  # the services that have a partition for which no worker answered
+    reading_history: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +119,9 @@ class Inspector:
         with self.asking() as asking:
             reports = asking.ask_workers(Query(call_id="-", limit=0, census=True), asking.homes)
         down = sorted({home.service for home in asking.homes if home not in reports})
-        return Census([each.standing for each in reports.values() if each.standing], down)
+        standings = [r.standing for r in reports.values() if r.standing and r.service not in down]
+        reading = sorted({each.service for each in reports.values() if each.reading_history})
+        return Census(standings, down, reading)
 
     def schedules(self, name: str | None = None) -> list[ScheduleView]:
         """By name, and as they will be once the workers have read every command.

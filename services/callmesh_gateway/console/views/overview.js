@@ -30,7 +30,8 @@ export function overview({ query: { minutes = "15" } }) {
       h("div.charts", pastTiles(data), waitingTiles(data.buckets, backlog)),
       map(data, backlog?.capabilities ?? {}),
       waits(backlog?.capabilities ?? {}),
-      tenants(),
+      // Only while there is work, since it puts a query to every partition.
+      Object.keys(backlog?.capabilities ?? {}).length > 0 && tenants(),
     ]),
   ];
 }

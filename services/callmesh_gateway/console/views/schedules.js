@@ -44,7 +44,7 @@ export function schedules({ id, query }) {
 const COLUMNS = {
   Schedule: (each) =>
     h(
-      "div.wraps",
+      "div.wraps.schedule",
       h("a", { href: link(["schedules", each.name]) }, each.name),
       h("p.soft.small", `calls ${each.capability}`, each.declared && ", declared in code"),
       remarks(each).map((text) => h("p.soft.small", text)),
