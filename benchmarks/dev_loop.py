@@ -51,7 +51,7 @@ def main(edits: int, pause: float, imports: tuple[str, ...], busy: int) -> None:
         dev = Child(command, name="dev", env=os.environ, log=folder / "dev.log", cwd=folder)
         stack.callback(dev.stop, 60)
         while "Ready." not in dev.log_tail():
-            if dev.wait(0.2) is not None:
+            if dev.wait(0.2) is not None or "Save a fix" in dev.log_tail():
                 sys.exit(dev.log_tail())
         for _ in range(busy):
             stack.enter_context(Child([sys.executable, "-c", "while True: pass"], name="busy"))
