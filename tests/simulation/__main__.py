@@ -9,15 +9,16 @@ from contextlib import ExitStack
 from functools import partial
 from multiprocessing import Pool
 
+from simulation.features import CHANCES
 from simulation.simulator import SeedFailed, Simulation
 
 _SEEDS_PER_REPORT = 1000
 
 
-def run_seed(has_blobs, seed):
+def run_seed(has_blobs, features, seed):
     """What the seed went through, or the report of its failure."""
     try:
-        return Simulation(seed, has_blobs=has_blobs).run().seen
+        return Simulation(seed, has_blobs=has_blobs, features=features).run().seen
     except SeedFailed as failure:
         return str(failure)
 
@@ -28,6 +29,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--blobs", action="store_true", help="put values in a blob store")
+    parser.add_argument(
+        "--features", nargs="*", choices=list(CHANCES), help="use just these, in every seed"
+    )
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be 1 or more")
@@ -35,7 +39,7 @@ def main():
     gc.set_threshold(100_000)  # a seed's objects all die together, so earlier passes find little
     seen, began = Counter(), time.monotonic()
     with ExitStack() as stack:
-        run = partial(run_seed, options.blobs)
+        run = partial(run_seed, options.blobs, options.features)
         results = map(run, seeds)
         if options.jobs > 1:
             results = stack.enter_context(Pool(options.jobs)).imap(run, seeds, chunksize=20)

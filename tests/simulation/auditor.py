@@ -9,8 +9,9 @@ from pydantic_core import from_json
 
 from callmesh.protocol.headers import FOR_PARTITION
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter
+from simulation.delays import LONG_DELAY_SECONDS
 from simulation.plans import endings
-from simulation.services import NOTICES, WORKFLOWS, output_of
+from simulation.services import NOTICES, NUMBERS, WORKFLOWS, output_of
 from simulation.violation import require
 
 
@@ -26,7 +27,8 @@ class Auditor:
             NOTICES.name: self._on_notice,
             **{output_of(workflow): self._on_result for workflow in WORKFLOWS},
         }
-        self._commitment = simulation.commitment
+        self._commitment, self._delays = simulation.commitment, simulation.delays
+        self._timetables, self._collectors = simulation.timetables, simulation.collectors
         self._calls = {}  # "open", "succeeded" or "failed", by id
         self._just_ended = set()  # in the transaction that is being read
         self._just_started = defaultdict(list)  # runs, by key
@@ -45,6 +47,7 @@ class Auditor:
         self._holders = {}  # the run that each key's turn is with
         self._completed = defaultdict(list)  # by key
         self._should_remember = {}
+        self._told_to_schedules = []  # in the transaction that is being read
         self._recalled = set()  # calls that their run has cancelled
         self._clean_ups = set()  # calls made by a run that had been cancelled
         self._half_cleaned = set()  # trees in which a cancelled run's clean-up has failed
@@ -58,11 +61,16 @@ class Auditor:
                 self._on_request(message, record)
             elif message["type"] == "cancel" and "up_to" in message:
                 self._recalled.add(message["call_id"])
+            elif message["type"] == "schedule_command" and message["action"] == "ended":
+                self._told_to_schedules.append(message)
 
     def on_transaction_read(self):
         for key, runs in self._just_started.items():
             for run_id in runs:
                 self._begin_turn(key, run_id)
+        for command in self._told_to_schedules:
+            self._timetables.on_ended(command, has_result=bool(self._results[command["call_id"]]))
+        self._told_to_schedules.clear()
         self._just_started.clear()
         self._just_ended.clear()
         self._just_retried.clear()
@@ -74,6 +82,9 @@ class Auditor:
         call_id, value = request["call_id"], self._opened(request["input"])
         if request["capability"] == "keyed":
             self._key_of[call_id] = value["key"]
+        self._delays.on_request(request)
+        if "schedule" in request:
+            self._timetables.on_request(request, record)
         if "parent" not in request or "key" in request:  # from outside, or only passed on
             return
         attempt = (
@@ -104,6 +115,8 @@ class Auditor:
             self._times_called[call_id] += 1
         if kind == "started":
             self._on_started(call_id, event["attempt"])
+        elif kind == "continued":
+            self._simulation.seen[f"{event['capability']} runs continued"] += 1
         elif kind == "answered":
             self._approved.add(call_id)
         elif kind == "called" and "parent" in event:
@@ -133,6 +146,7 @@ class Auditor:
     def _on_started(self, run_id, attempt):
         if run_id not in self._started and max(attempt, self._times_called[run_id]) > 1:
             self._just_retried.add(run_id)
+        self._delays.on_begun(run_id)
         self._started.add(run_id)
         self._started_since_called.add(run_id)
         if (key := self._key_of.get(run_id)) is not None:
@@ -149,8 +163,16 @@ class Auditor:
         for earlier in self._roots.values():
             if earlier is root:
                 return
-            if (earlier.key, earlier.by_client) == (root.key, root.by_client):
+            # A run that is put off joins its key's queue only when its time has come.
+            if (earlier.key, earlier.by_client) == (root.key, root.by_client) and not earlier.delay:
                 require(self._results[earlier.id], "run", root.id, "overtakes", earlier.id)
+
+    def check_key_moves(self, key):
+        """For just before the end of a long delay: no run may have been waiting for that."""
+        self._simulation.seen["keys with a long delay"] += 1
+        for root in self._roots.values():
+            if root.key == key and root.delay != LONG_DELAY_SECONDS and key not in self._holders:
+                require(self._results[root.id], "run", root.id, "waits for one that is put off")
 
     def _on_result(self, record):
         result = from_json(record.value)
@@ -164,6 +186,7 @@ class Auditor:
         require("completed" not in earlier, "run", run_id, "had completed, and ran again")
         earlier.append(result["status"])
         self._commitment.on_result(run_id, result["output"])
+        self._collectors.on_result(run_id, result["output"])
         self._simulation.seen[f"{result['status']} runs"] += 1
         self._check_failure(run_id, result["error"])
         if key is not None:
@@ -191,6 +214,8 @@ class Auditor:
     def _on_client_reply(self, record):
         reply = from_json(record.value)
         reply["output"] = self._opened(reply.get("output"))
+        if self._timetables.on_reply(reply) or self._collectors.on_reply(reply):
+            return
         self._answered.add(reply["call_id"])
         if reply["capability"] in WORKFLOWS:
             self._commitment.on_reply_of_run(reply["call_id"], reply.get("output"))
@@ -222,8 +247,11 @@ class Auditor:
         reread = letter.topic.endswith(".in") if letter.topic else False
         reread = reread and self._simulation.seen["expired offsets"]
         require(reread or len(self._letters[letter.id]) == 1, "letter", letter.id, "is doubled")
-        if letter.call is None:
+        if letter.call is None and f'"name":"{NUMBERS}"'.encode() in (record.value or b""):
+            self._collectors.on_letter(from_json(record.value), letter.failure.message)
+        elif letter.call is None:
             refusals = "ended before signal", "question ", "the answer is not valid"
+            refusals += ("ended before it had room",) * self._simulation.features.lasting
             refused = any(words in letter.failure.message for words in refusals)
             expected = letter.topic.endswith(".in") or refused or self._never_began(letter, record)
             require(expected, "a good record is dead-lettered:", letter.failure.message)
@@ -240,6 +268,8 @@ class Auditor:
     # At the end.
 
     def check_all_ended(self):
+        self._delays.check_all_begun()
+        self._timetables.check_all_ended()
         for root in self._roots.values():
             require(not root.by_client or root.id in self._answered, root, "has no reply")
             if root.capability in WORKFLOWS:

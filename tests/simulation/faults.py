@@ -1,18 +1,24 @@
 """What goes wrong, each at a random time before the simulation heals."""
 
+import re
+
 from callmesh.testing.store import MemoryStore
 from simulation.clock import COPY_HEADER
 from simulation.group import SESSION_SECONDS
 from simulation.machines import Machine
 from simulation.plans import pick
 from simulation.resize import Resize
-from simulation.services import input_of
+from simulation.services import NUMBERS, input_of
 
 _WEIGHTS = {"crash": 3, "lose_commit": 3, "doubt_commit": 3, "stall": 2, "stall_in_commit": 3}
 _WEIGHTS |= {"rebalance": 3, "add_worker": 1, "roll_worker": 2, "lag": 4, "compact": 2}
 _WEIGHTS |= {"outage": 1.5, "turn_clock_back": 0.5, "long_absence": 1.5, "foreign_disk": 1}
 _WEIGHTS |= {"resize": 2, "evict": 2, "hang_commit": 3, "fail_commit": 2, "pause_broker": 2}
 _WEIGHTS |= {"die_draining": 1, "lose_announcements": 1}
+
+# A pause's meaning rests on Kafka's order. A signal has no id, so its copy is a second signal, and
+# would hide one that a worker had doubled.
+_NEVER_COPIED = re.compile(f'"pause_run"|"name":"{NUMBERS}"'.encode())
 
 
 class Faults:
@@ -33,8 +39,7 @@ class Faults:
 
     def maybe_copy(self, record):
         """As a producer does that retries a write which had arrived."""
-        # A pause is the one message whose meaning rests on Kafka's order.
-        if self._rng.random() < self._copy_rate and b'"pause_run"' not in record.value:
+        if self._rng.random() < self._copy_rate and not _NEVER_COPIED.search(record.value):
             self._simulation.seen["copies"] += 1
             copy = record._replace(headers=[*record.headers, COPY_HEADER])
             self._clock.after(self._rng.choice([0, 0.5, 5, 30]), self._log.append, [copy])
@@ -167,6 +172,7 @@ class Faults:
             def run(most_writes):
                 self._clock.note(group.service.name, "is resized to", after, "; cut:", most_writes)
                 self._simulation.seen["writes of resizes"] += resize.run(most_writes)
+                self._simulation.takes.on_resized(group.service.name)
 
             self._clock.after(1, run, self._rng.randrange(20))
             self._clock.after(SESSION_SECONDS, run, None)
@@ -194,3 +200,4 @@ class Faults:
             for workflow in group.service._workflows:
                 for partition in range(self._log.partitions):
                     self._log.committed.pop((name, input_of(workflow), partition), None)
+                    self._simulation.takes.on_expired(input_of(workflow), partition)

@@ -18,6 +18,7 @@ class Group:
         self.down = False  # nothing restarts, and callers hear no heartbeat
         self.paused_until = 0.0
         self.has_history = simulation.rng.random() < 0.8  # or it is upgraded along the way
+        self.began_upgraded = self.has_history
         self.idle_machines = []
         self._simulation = simulation
         self._clock = simulation.clock
@@ -30,6 +31,18 @@ class Group:
     @property
     def alive(self):
         return [member for member in self.members if member.state != "dead"]
+
+    @property
+    def is_upgraded(self):
+        """Whether no worker of it is in format 1, or ever will be."""
+        return self.has_history and all(each.host.table.has_history for each in self.processes)
+
+    def deploy(self, services):
+        """Replaces its workers with one that has its code from among these."""
+        self.service = next(each for each in services if each.name == self.service.name)
+        for worker in self.processes:
+            worker.leaving = True
+        self.start_worker()
 
     def accepts(self, worker, generation):
         """The fence."""

@@ -24,6 +24,11 @@ def check_idle(worker):
         "suspects": len(core._scheduler.suspects) + len(core._scheduler.suspects._on_trial),
         "slots": sum(abs(agent.slots_used) for agent in agents),
         "calls behind breakers": sum(len(b._waiting) for b in core._breakers._breakers.values()),
+        "shares set aside": list(core._world.holds._held),
+        "tenants' places": dict(core._world.tenants.running),
+        "tenants' rates": list(core._world.tenants._next_starts),
+        "records read ahead": sum(len(t) + len(t._keys) for t in core.new_work.topics.values()),
+        "lines": list(core._lines._ready),
         "full capabilities": core.full_capabilities,
     }
     require(not any(held.values()), worker.name, "has nothing to do, and still holds", held)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from callmesh.core import outside
 from callmesh.core.node.intake import run_id_of
@@ -11,6 +12,7 @@ from callmesh.protocol.messages import Answer, Cancel, PauseRun, Release, RetryR
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.registry import Pause
+from simulation.delays import LONG_DELAY_SECONDS
 from simulation.plans import SIGNAL_VALUE, Planner
 from simulation.services import AGENTS, WORKFLOWS, input_of
 
@@ -33,6 +35,7 @@ class Root:
     wants_signal: bool = False
     cancelled: bool = False
     retries: int = 0
+    delay: float | None = None
 
 
 class People:
@@ -41,12 +44,14 @@ class People:
         self.invalid_tickets = []
         self._simulation, self._clock, self._rng = simulation, simulation.clock, simulation.rng
         self._log, self._directory = simulation.log, simulation.directory
-        self._blobs = simulation.blobs
+        self._blobs, self._features = simulation.blobs, simulation.features
         self._redrives = Counter()
 
     def schedule(self, seconds):
         rng = self._rng
-        for number in range(rng.randint(2, 6)):
+        # Fewer beside a feature's own work, so that such a seed costs little more than the rest.
+        has_own_work = set(self._features.names) - {"delays"}
+        for number in range(rng.randint(1, 3) if has_own_work else rng.randint(2, 6)):
             self._clock.after(seconds * rng.random() ** 3, self._ask, f"r{number}")
         for _ in range(rng.choice([0, 0, 1, 2])):
             self._clock.after(rng.uniform(0, seconds / 2), self._send_invalid_ticket)
@@ -59,6 +64,19 @@ class People:
             )
             for number in range(5):
                 self._clock.after(when, self._ask, f"c{number}", ask)
+        if self._features.fairness:
+            self._schedule_tenants(seconds)
+        if self._features.lasting:
+            self._clock.after(seconds * rng.random() ** 3, self._ask, "n", self._ask_collector)
+
+    def _schedule_tenants(self, seconds):
+        """A crowd for one capability, so that some of it waits and is overtaken."""
+        rng, when = self._rng, self._rng.uniform(0, seconds / 4)
+        capability = rng.choice(["flow", "keyed", "keyed", "child", "plain", "rated", "inhouse"])
+        ask = partial(self._ask_as_tenant, capability, rng.choice([0, 0.5, 1]))
+        for number in range(rng.randint(6, 14)):
+            when += rng.choice([0, 0, 0, 0, 1])
+            self._clock.after(when, self._ask, f"t{number}", ask)
 
     # Asking.
 
@@ -70,17 +88,39 @@ class People:
         plan = ["in_turn", ["sleep", 4], planner.agent_call("slow")]
         return self._call(WORKFLOWS["flow"], name, {"name": name, "plan": plan}, plan, None)
 
+    def _ask_as_tenant(self, capability, part_by_client, name, planner):
+        rng = self._rng
+        agent = capability if capability in AGENTS else rng.choice(["plain", "inhouse", "peek"])
+        plan = ["call", agent, f"{name}:{rng.choice(['fine', 'slow'])}", {}]
+        if capability in AGENTS:
+            return self._call(AGENTS[agent], name, plan[2], plan, None, planner.priority())
+        plan = ["in_turn", ["sleep", 1], plan] if rng.random() < 0.2 else plan
+        order = {"name": name, "key": rng.choice("abcde"), "plan": plan}
+        return self._order(capability, order, part_by_client, planner)
+
+    def _ask_collector(self, name, planner):
+        rng = self._rng
+        plan = ["collect", rng.choice([1, 2, 5]), rng.choice([0, 0.3, 2]), []]
+        order = {"name": name, "key": rng.choice("ab"), "plan": plan}
+        root = self._order(rng.choice(list(WORKFLOWS)), order, 0.5, planner)
+        self._simulation.collectors.begin(root)
+        return root
+
     def _ask(self, name, ask=None):
-        rng, planner = self._rng, Planner(self._rng, name, self._blobs.mark_for)
+        rng, groups = self._rng, self._simulation.groups
+        can_delay = self._features.delays and all(group.is_upgraded for group in groups)
+        planner = Planner(rng, name, self._blobs.mark_for, self._features, can_delay=can_delay)
         if ask:
             root = ask(name, planner)
         elif rng.random() < 0.15:
             plan = planner.agent_call()
-            root = self._call(AGENTS[plan[1]], name, plan[2], plan, None)
+            root = self._call(AGENTS[plan[1]], name, plan[2], plan, None, planner.priority())
         else:
             root = self._start_run(name, planner)
         self.roots[root.id] = root
         self._clock.note("caller", "asks", root)
+        if root.key and root.delay == LONG_DELAY_SECONDS:
+            self._clock.after(root.delay - 10, self._simulation.auditor.check_key_moves, root.key)
         if rng.random() < 0.2:
             self._clock.after(rng.choice([0, 0.2, 1, 5]), self._cancel, root)
         if root.capability in WORKFLOWS and rng.random() < 0.15:
@@ -93,28 +133,36 @@ class People:
         plan = self._simulation.plan_of(name) if self._simulation.plan_of else plan
         if wants_signal := rng.random() < 0.15:
             plan = ["in_turn", ["receive"], plan]
-        order = {"name": name, "key": rng.choice("ab"), "plan": plan} | self._blobs.mark_for(name)
-        key = order["key"] if workflow == "keyed" else None
-        if rng.random() < 0.5:
-            root = self._call(WORKFLOWS[workflow], name, order, plan, key)
-        else:
-            root = self._send_ticket(workflow, order, key)
+        plan = planner.maybe_continue(plan, under_key=workflow == "keyed")
+        order = {"name": name, "key": rng.choice("ab"), "plan": plan}
+        root = self._order(workflow, order, 0.5, planner)
         if wants_signal:
             root.wants_signal = True
             self._clock.after(rng.choice([0, 1, 10]), self._signal, root)
         return root
 
-    def _call(self, capability, name, value, plan, key):
+    def _order(self, workflow, order, part_by_client, planner):
+        name, key = order["name"], order["key"] if workflow == "keyed" else None
+        order = order | self._blobs.mark_for(name)
+        if self._rng.random() >= part_by_client:
+            return self._send_ticket(workflow, order, key)
+        return self._call(WORKFLOWS[workflow], name, order, order["plan"], key, planner.priority())
+
+    def _call(self, capability, name, value, plan, key, priority=None):
         log, timeout = self._log, self._rng.choice([None, None, None, None, 1, 10])
         server = self._directory.find(capability.name)
-        request = outside.new_request(
-            capability, value, name, timeout, None, log.now, has_store=self._blobs.is_on
-        )
+        delay = None
+        if self._features.delays and self._simulation.group_of(capability.name).is_upgraded:
+            delay = self._rng.choice([None, None, 0.5, 3, 12, LONG_DELAY_SECONDS])
+        options = {"has_store": self._blobs.is_on, "priority": priority, "delay": delay}
+        request = outside.new_request(capability, value, name, timeout, None, log.now, **options)
         request.input = self._blobs.saved(request.input)
         address = ReplyAddress(topic=log.topics.client_replies, partition=0)
         log.append([outside.request_record(log.topics, server, request, address)])
         partition = server.partition_for(name)
-        return Root(capability.name, name, plan, partition, key, True, timeout is not None)
+        return Root(
+            capability.name, name, plan, partition, key, True, timeout is not None, delay=delay
+        )
 
     def _send_ticket(self, workflow, order, key):
         value = json.dumps(order).encode()
@@ -170,15 +218,16 @@ class People:
             self._clock.after(self._pondering(), self._retry, root, revision)
 
     def _retry(self, root, revision):
-        self._steer(root, RetryRun(capability=root.capability, call_id=root.id, revision=revision))
+        self.steer(root, RetryRun(capability=root.capability, call_id=root.id, revision=revision))
         if root.wants_signal:  # the first may have come while the run was over
             self._signal(root)
+        self._simulation.collectors.on_retried(root)
 
     def _cancel(self, root):
         root.cancelled = True
         self._simulation.seen["cancel"] += 1
         force = self._rng.random() < 0.3
-        self._steer(root, Cancel(capability=root.capability, call_id=root.id, force=force))
+        self.steer(root, Cancel(capability=root.capability, call_id=root.id, force=force))
 
     def _signal(self, root):
         self._simulation.seen["signal"] += 1
@@ -186,11 +235,11 @@ class People:
         value = mark | {"text": SIGNAL_VALUE} if mark else SIGNAL_VALUE
         signal = outside.new_signal(root.capability, root.id, "go", value, has_store=bool(mark))
         signal.value = self._blobs.saved(signal.value)
-        self._steer(root, signal)
+        self.steer(root, signal)
 
     def _pause_run(self, root, paused):
         self._simulation.seen["paused runs"] += paused
-        self._steer(root, PauseRun(capability=root.capability, call_id=root.id, paused=paused))
+        self.steer(root, PauseRun(capability=root.capability, call_id=root.id, paused=paused))
         if paused:
             self._clock.after(self._pondering(), self._pause_run, root, False)
 
@@ -204,7 +253,7 @@ class People:
     def _pondering(self):
         return self._rng.choice([0, 0.5, 3, 20])
 
-    def _steer(self, root, message):
+    def steer(self, root, message):
         self._send(self._directory.find(root.capability).service, root.partition, message)
 
     def _send(self, service, partition, message):

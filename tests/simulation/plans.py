@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from simulation.features import PRIORITIES
 from simulation.services import AGENTS, READ_ONLY
 
 SIGNAL_VALUE = "signalled"
@@ -17,6 +18,8 @@ _FAILS_AS |= {"hangs": "attempt_timeout", "poison": "crashed"}
 _SHAPES = {"agent": 8, "in_turn": 3, "gather": 3, "group": 3, "workflow": 4, "timeout": 2}
 _SHAPES |= {"sleep": 1, "catch": 2, "finally": 2, "endless": 1}
 _SHAPES |= {"ask": 1.5, "publish": 1, "budget": 2, "chain": 4}
+_ALWAYS_GIVES = {"sleep": "slept", "publish": "published", "receive": SIGNAL_VALUE}
+_ALWAYS_GIVES |= {"collect": "collected", "detach": "detached"}
 _BUDGETS = [{"tokens": 15}, {"tokens": 50}, {"calls": 2}, {"calls": 6}, {"seconds": 4}]
 
 
@@ -25,8 +28,9 @@ def pick(rng, weights):
 
 
 class Planner:
-    def __init__(self, rng, name, mark_for):
-        self._rng, self._mark_for = rng, mark_for
+    def __init__(self, rng, name, mark_for, features, *, can_delay):
+        self._rng, self._mark_for, self._features = rng, mark_for, features
+        self._shapes = _SHAPES | {"detach": 10} if can_delay else _SHAPES
         self._names = (f"{name}.{number}" for number in itertools.count(1))
 
     def plan(self, depth, *, under_key):
@@ -35,14 +39,14 @@ class Planner:
         def inner():
             return self.plan(depth - 1, under_key=under_key)
 
-        match shape := pick(rng, _SHAPES) if depth else "agent":
+        match shape := pick(rng, self._shapes) if depth else "agent":
             case "in_turn" | "gather" | "group":
                 return [shape, inner(), inner()]
             case "workflow":
                 return self._workflow_call(depth - 1, under_key)
             case "timeout":
                 return [shape, self._seconds(), inner()]
-            case "sleep" | "ask" | "publish" | "chain":
+            case "sleep" | "ask" | "publish" | "chain" | "detach":
                 return self._leaf(shape)
             case "catch" | "budget":
                 return [shape, *([rng.choice(_BUDGETS)] if shape == "budget" else []), inner()]
@@ -54,9 +58,22 @@ class Planner:
         options = self._options() | ({"fallback": True} if rng.random() < 0.2 else {})
         return self.agent_call(pick(rng, _HABITS), options)
 
+    def maybe_continue(self, plan, *, under_key):
+        """For a run's whole plan: it may do other things first, and continue as new after each."""
+        while self._features.lasting and self._rng.random() < 0.45:
+            plan = ["again", self.plan(self._rng.randint(0, 1), under_key=under_key), plan]
+        return plan
+
+    def priority(self):
+        is_given = self._features.fairness and self._rng.random() < 0.3
+        return self._rng.choice(PRIORITIES) if is_given else None
+
     def _leaf(self, shape):
         if shape == "sleep":
             return [shape, self._seconds()]
+        if shape == "detach":
+            agent = self._rng.choice(["plain", "inhouse", "lookup", "batched"])
+            return [shape, agent, f"{next(self._names)}:fine", self._seconds()]
         if shape == "chain":
             first, second = self._rng.choice(READ_ONLY), pick(self._rng, _AGENTS)
             return [shape, next(self._names), first, second]
@@ -76,12 +93,14 @@ class Planner:
             "key": self._rng.choice("ab"),
             "plan": self.plan(depth, under_key=under_key or keyed),
         }
+        order["plan"] = self.maybe_continue(order["plan"], under_key=under_key or keyed)
         order |= self._mark_for(order["name"])
         return ["call", "keyed" if keyed else "child", order, self._options()]
 
     def _options(self):
         options = {"timeout": self._seconds()} if self._rng.random() < 0.2 else {}
         options |= {"watch": True} if self._rng.random() < 0.3 else {}
+        options |= {"priority": priority} if (priority := self.priority()) else {}
         return options | ({"hold": True} if self._rng.random() < 0.2 else {})
 
     def _seconds(self):
@@ -98,24 +117,23 @@ def endings(plan, may_crash, budgeted=False):
             right, more = endings(second, may_crash, budgeted)
             both = {f"{a} {b}" for a in left for b in right}
             return left if shape == "finally" else both, failures | more
+        case ["again", first, rest]:
+            outputs, failures = endings(rest, may_crash, budgeted)
+            return outputs, failures | endings(first, may_crash, budgeted)[1]
         case ["timeout", _, inner]:
             outputs, failures = endings(inner, may_crash, budgeted)
             return outputs | {"late"}, failures
         case ["catch", inner]:
             outputs, failures = endings(inner, may_crash, budgeted)
             return outputs | {f"caught-{kind}" for kind in failures}, set()
-        case ["sleep", _]:
-            return {"slept"}, set()
         case ["chain", name, *agents]:
             calls = [_call_endings(each, name, {}, may_crash, budgeted) for each in agents]
             return {"chained"}, calls[0][1] | calls[1][1]
-        case ["publish", _]:
-            return {"published"}, set()
         case ["ask", name, seconds]:
             return {f"answer({name})", *(["unanswered"] if seconds else [])}, _budget(budgeted)
         case ["budget", _, inner]:
             return endings(inner, may_crash, True)
-    return {SIGNAL_VALUE}, set()
+    return {_ALWAYS_GIVES[plan[0]]}, set()
 
 
 def _call_endings(capability, value, options, may_crash, budgeted):

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from callmesh.core.agents.job import job_key
+from simulation.features import tenant_of
 from simulation.violation import require
 
 
@@ -13,17 +14,24 @@ class Repeats:
     worker that has been evicted, and has no reason to think so, may begin anything that it reads.
     """
 
-    def __init__(self):
+    def __init__(self, seen):
+        self._seen = seen
         self._attempts = {}  # by row key and turn: the worker, the execution, and the batch
         self._committed = {}  # each life's last batch
         self._slots = Counter()
-        self._agent_of = {}
+        self._slots_of = {}  # by execution: its agent's, and its tenant's
 
     def on_begun(self, worker, begin):
         world, name = worker.host.core._world, begin.agent.capability.name
-        self._agent_of[begin.execution] = worker, name
+        self._slots_of[begin.execution] = [(worker, name)]
         self._slots[worker, name] += 1
         require(self._slots[worker, name] <= begin.agent.concurrency, name, "has too many running")
+        if (fairness := begin.agent.fairness) and fairness.concurrency:
+            slot = worker, name, tenant_of(begin.requests[0].input)
+            self._slots_of[begin.execution].append(slot)
+            self._slots[slot] += 1
+            require(self._slots[slot] <= fairness.concurrency, slot[1:], "has too many running")
+            self._seen["tenants at their concurrency"] += self._slots[slot] == fairness.concurrency
         for request in begin.requests:
             attempt = job_key(request), request.turn
             if earlier := self._attempts.pop(attempt, None):
@@ -37,7 +45,7 @@ class Repeats:
         self._committed[life] = batch
 
     def on_finished(self, execution):
-        self._slots[self._agent_of.pop(execution)] -= 1
+        self._slots.subtract(self._slots_of.pop(execution))
 
     def on_stopped(self, execution):
         self._forget(lambda _, attempt: attempt[1] == execution)

@@ -1,11 +1,12 @@
 """The services under test. Every workflow follows a plan that comes in its input."""
 
 import asyncio
-from functools import cache
+from functools import cache, partial
 
 from pydantic import BaseModel
 
 from callmesh import CallFailed, Capability, Reserve, Retry, Service, Topic
+from simulation.features import fairness_of
 
 
 class Order(BaseModel, extra="allow"):  # see blobs.py
@@ -25,6 +26,8 @@ _ACTING = "plain", "batched", "rated", "patient", "inhouse", "metered", "spare",
 AGENTS = {name: Capability(name, str, str) for name in (*READ_ONLY, *_ACTING)}
 ATTEMPT_TIMEOUT = 10.0
 NOTICES = Topic("notices")
+NUMBERS, LAST_NUMBER = "numbers", -1  # the signals that a `collect` plan receives
+_CONTINUING = "again", "collect", "continued"
 
 
 def input_of(workflow):
@@ -36,11 +39,14 @@ def output_of(workflow):
 
 
 @cache
-def services(max_active_runs):
-    """One with only workflows, one with only agents, and one with both."""
+def services(max_active_runs, declaration=None, scheduled=None):
+    """One with only workflows, one with only agents, and one with both.
+
+    `declaration` chooses their fairness. `scheduled` is a capability, and its rule for overlap.
+    """
     desk = Service("desk", max_active_runs=max_active_runs)
     crew = Service("crew", max_active_runs=max_active_runs)
-    tools = Service("tools")
+    tools, fair = Service("tools"), partial(fairness_of, declaration)
     for service, name, handler, key in (
         (desk, "flow", _unkeyed, None),
         (desk, "keyed", _keyed, lambda order: order.key),
@@ -48,33 +54,107 @@ def services(max_active_runs):
     ):
         topics = {"input": Topic(input_of(name)), "output": Topic(output_of(name))}
         topics["publishes"] = [NOTICES]
-        service.workflow(WORKFLOWS[name], key=key, **topics)(handler)
+        service.workflow(WORKFLOWS[name], key=key, **topics, **fair(name, is_workflow=True))(
+            handler
+        )
     timed = {"attempt_timeout": ATTEMPT_TIMEOUT}
     for declare in (
-        tools.agent(AGENTS["plain"], concurrency=2, reserve=Reserve(tokens=10), **timed),
-        tools.batch(AGENTS["batched"], max_size=3, **timed),
-        tools.agent(AGENTS["rated"], concurrency=1, rate="1/s", **timed),
-        tools.agent(AGENTS["guarded"], approval="guards", **timed),
+        tools.agent(
+            AGENTS["plain"], concurrency=2, reserve=Reserve(tokens=10), **timed, **fair("plain")
+        ),
+        tools.batch(AGENTS["batched"], max_size=3, fair_by=fair("batched").get("fair_by"), **timed),
+        tools.agent(AGENTS["rated"], concurrency=1, rate="1/s", **timed, **fair("rated")),
+        tools.agent(AGENTS["guarded"], approval="guards", **timed, **fair("guarded")),
         tools.agent(AGENTS["patient"], attempt_timeout=None),
-        crew.agent(AGENTS["inhouse"], **timed),
-        tools.agent(AGENTS["lookup"], concurrency=2, read_only=True, **timed),
+        crew.agent(AGENTS["inhouse"], **timed, **fair("inhouse")),
+        tools.agent(AGENTS["lookup"], concurrency=2, read_only=True, **timed, **fair("lookup")),
         tools.batch(AGENTS["scan"], max_size=3, read_only=True, **timed),
-        crew.agent(AGENTS["peek"], concurrency=2, read_only=True, **timed),
+        crew.agent(AGENTS["peek"], concurrency=2, read_only=True, **timed, **fair("peek")),
         crew.agent(AGENTS["metered"], concurrency=1, reserve=Reserve(tokens=10), **timed),
-        crew.agent(AGENTS["spare"], **timed),
+        crew.agent(AGENTS["spare"], **timed, **fair("spare")),
     ):
         declare(lambda ctx, value: None)  # never run: see agents.py
+    for service in desk, crew, tools:
+        if scheduled and (definition := service._definition(scheduled[0])):
+            value = scheduled_input(scheduled[0], 7)
+            service.schedule("coded", definition.capability, value, every=5, overlap=scheduled[1])
     return desk, crew, tools
 
 
+def scheduled_input(capability, seconds):
+    if capability in AGENTS:
+        return "tick:slow"
+    return {"name": "tick", "key": "a", "plan": ["sleep", seconds]}
+
+
 async def _unkeyed(ctx, order):
+    if order.plan[0] in _CONTINUING:
+        return await _last(ctx, order, is_keyed=False)
     return Report(text=await follow(ctx, order.plan), **order.model_extra)
 
 
 async def _keyed(ctx, order):
-    remembered = sorted(ctx.memory)
+    if order.plan[0] in _CONTINUING:
+        return await _last(ctx, order, is_keyed=True)
+    remembered = _runs_in(ctx.memory)
     ctx.memory[ctx.run_id] = True
     return Report(text=await follow(ctx, order.plan), remembered=remembered, **order.model_extra)
+
+
+def _runs_in(memory):
+    return sorted(name for name in memory if not name.startswith("starts of "))
+
+
+async def _last(ctx, order, *, is_keyed):
+    """For a plan that continues as new. Each start hands the next what the first remembered."""
+    memory, own = ctx.memory if is_keyed else {}, f"starts of {ctx.run_id}"
+    is_first = order.plan[0] != "continued"
+    starts, remembered, plan = (0, _runs_in(memory), order.plan) if is_first else order.plan[1:]
+    if is_keyed and memory.get(own, 0) != starts:
+        return Report(text="its memory was not carried over")
+
+    def go_on(rest):
+        memory[own] = starts + 1
+        rest = ["continued", starts + 1, remembered, rest]
+        ctx.continue_as_new(order.model_copy(update={"plan": rest}))
+
+    extra = order.model_extra
+    match plan:
+        case ["again", first, rest]:
+            await follow(ctx, first)
+            go_on(rest)
+        case ["collect", each, between, received]:
+            if not await _collect(ctx, each, between, received):
+                go_on(plan)
+            text, extra = "collected", extra | {"received": received}
+        case _:
+            text = await follow(ctx, plan)
+    memory[ctx.run_id] = True
+    return Report(text=text, remembered=remembered, **extra)
+
+
+async def _collect(ctx, count, seconds, received):
+    """Adds so many numbers to `received`, sleeping after each. True if it has met the last."""
+    state = {"received": received, "is_waiting": False}
+    ctx.on_query("state", lambda: state)
+    for _ in range(count):
+        state["is_waiting"] = True
+        signal = await ctx.receive(NUMBERS, dict, with_reply=True)
+        state["is_waiting"], number = False, signal.value["number"]
+        if treatment_of(number) == "reply":
+            signal.reply(number)
+        elif treatment_of(number) == "refuse":
+            signal.refuse("it is unwelcome")
+        if number == LAST_NUMBER:
+            return True
+        received.append(number)
+        await asyncio.sleep(seconds)
+    return False
+
+
+def treatment_of(number):
+    """What a run does about whoever asks with that number."""
+    return ("reply", "refuse", "reply", "leave", "reply")[number % 5]
 
 
 async def follow(ctx, plan):
@@ -88,6 +168,7 @@ async def _call(ctx, capability, value, options):
         timeout=options.get("timeout"),
         retry=Retry(on_exhausted="hold" if options.get("hold") else "fail"),
         fallback=["spare"] if options.get("fallback") else [],
+        priority=options.get("priority"),
         on_delay=(lambda delay: ctx.progress(delay.reason)) if options.get("watch") else None,
     )
     return value.text if isinstance(value, Report) else value
@@ -165,6 +246,11 @@ async def _publish(ctx, name):
     return "published"
 
 
+async def _detach(ctx, capability, value, seconds):
+    ctx.start(AGENTS[capability], value, detach=True, delay=seconds)
+    return "detached"
+
+
 async def _budget(ctx, amounts, plan):
     with ctx.budget(**amounts):
         return await follow(ctx, plan)
@@ -176,6 +262,7 @@ _STEPS = {
     "budget": _budget,
     "call": _call,
     "chain": _chain,
+    "detach": _detach,
     "in_turn": _in_turn,
     "gather": _gather,
     "group": _group,

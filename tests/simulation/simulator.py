@@ -16,14 +16,19 @@ from simulation.agents import Agents
 from simulation.auditor import Auditor
 from simulation.blobs import Blobs
 from simulation.clock import COPY_HEADER, Clock
+from simulation.collectors import Collectors
 from simulation.commitment import Commitment
+from simulation.delays import Delays
 from simulation.faults import Faults
+from simulation.features import Features
 from simulation.group import Group
 from simulation.leftovers import check_empty, check_idle, check_store
 from simulation.people import People
 from simulation.repeats import Repeats
 from simulation.services import services
 from simulation.steps import Steps
+from simulation.takes import Takes
+from simulation.timetables import Timetables
 from simulation.violation import Violation, require
 
 _NAMESPACE = "sim"
@@ -45,10 +50,14 @@ class SeedFailed(AssertionError):
 
 
 class Simulation:
-    """With `plan_of`, every run follows the plan that it gives for the run's name."""
+    """With `plan_of`, every run follows the plan that it gives for the run's name.
 
-    def __init__(self, seed, plan_of=None, *, has_blobs=False):
+    With `features`, it uses those that are named, in place of those that the seed would draw.
+    """
+
+    def __init__(self, seed, plan_of=None, *, has_blobs=False, features=None):
         self.seed, self.plan_of = seed, plan_of
+        self.features = Features(seed, () if plan_of else features)
         self.rng = rng = random.Random(seed)
         self.log = MemoryLog(_NAMESPACE, rng.randint(1, 3))
         self.clock = Clock(self.log)
@@ -64,9 +73,11 @@ class Simulation:
         self.log.deletions_kept_seconds = 120.0
         if seed % 3 == 2:  # so small that the work of one input is spread over several commits
             self.layout["max_batch_bytes"] = 2000
-        self.groups = [Group(self, service) for service in services(rng.choice([1, 2, 1000]))]
+        self.layout |= self.features.layout
+        self.groups = [Group(self, service) for service in self._draw_services()]
         self.heavy_steps = rng.choice([0, 0, 0.1, 0.5])
-        self.repeats = Repeats()
+        self.repeats = Repeats(self.seen)
+        self.takes = Takes(self)
         # A chosen plan looks for one race, which the commits of steps would make rarer.
         self.steps = Steps(self, is_on=plan_of is None)
         self.commitment = Commitment()
@@ -76,21 +87,31 @@ class Simulation:
         self.directory = Directory()
         self.agents = Agents(rng, self.clock)
         self.people = People(self)
+        self.delays = Delays(self)
+        self.timetables = Timetables(self)
+        self.collectors = Collectors(self)
         self._faults = Faults(self)
-        self._auditor = Auditor(self)
+        self.auditor = Auditor(self)
         self._deaths = {group: [] for group in self.groups}
         self._read_up_to = 0
         self._asked = set()
 
+    def _draw_services(self):
+        features, most_runs = self.features, self.rng.choice([1, 2, 1000])
+        options = (most_runs, features.declaration) if features.fairness else (most_runs,)
+        self.without_schedules = services(*options)
+        if not features.schedules or features.rng.random() < 0.6:
+            return self.without_schedules
+        capability = features.rng.choice(["flow", "keyed", "child", "plain"])
+        overlap = features.rng.choice(["allow", "skip", "wait"])
+        return services(most_runs, features.declaration, (capability, overlap))
+
     def run(self):
         try:
-            self._begin()
-            for _ in range(_MAX_TICKS):
-                self._follow_log()
-                if not self.clock.tick():
-                    break
-            else:
-                require(False, f"it is still busy after {_MAX_TICKS:,} ticks")
+            with self.features.limits():
+                self._begin()
+                self._run_to_the_end()
+            self.collectors.check_all_expired()
             for group in self.groups:
                 check_empty(self.log, group)
         except Violation as violation:
@@ -98,6 +119,13 @@ class Simulation:
         except Exception:
             raise SeedFailed(self, traceback.format_exc()) from None
         return self
+
+    def _run_to_the_end(self):
+        for _ in range(_MAX_TICKS):
+            self._follow_log()
+            if not self.clock.tick():
+                return
+        require(False, f"it is still busy after {_MAX_TICKS:,} ticks")
 
     def group_of(self, capability):
         name = self.directory.find(capability).service
@@ -118,6 +146,7 @@ class Simulation:
 
     def _begin(self):
         self.clock.note("seed", self.seed, "has", self.log.partitions, "partitions;", self.layout)
+        self.clock.note("seed", "uses", self.features.names, self.features.declaration)
         for group in self.groups:
             records = _registry_records(group.service, self.log.partitions)
             self.log.append(records)
@@ -127,6 +156,8 @@ class Simulation:
                 group.start_worker()
         self._read_up_to = len(self.log.in_order)
         self.people.schedule(_STORM_SECONDS)
+        if self.features.schedules:
+            self.timetables.schedule(_STORM_SECONDS)
         self._faults.schedule(_STORM_SECONDS)
         self.clock.after(_STORM_SECONDS + _CALM_SECONDS, self._demand_progress)
 
@@ -141,12 +172,14 @@ class Simulation:
                 self._count_row(record)
                 if record.key.startswith(b"job/") and b'"outcome"' in (record.value or b""):
                     self.repeats.on_ended(record.key.decode())
+                if self.features.lasting and record.key.startswith(b"entry/"):
+                    self.collectors.on_entry(record)
                 self._look_for_question(record)
                 continue
             if record.topic == self.log.topics.registry:
                 self.directory.apply(record)
             if not is_copy:
-                self._auditor.read(record)
+                self.auditor.read(record)
                 self.seen["carried records"] += record.header(FOR_PARTITION) is not None
                 for kind in "lease", "handback", "recall":
                     self.seen[f"{kind}s"] += f'"type":"{kind}"'.encode() in (record.value or b"")
@@ -154,11 +187,12 @@ class Simulation:
                 if record.topic.endswith((".requests", ".replies", ".control")):
                     self._faults.maybe_copy(record)
             self._wake_readers(record)
-        self._auditor.on_transaction_read()
+        self.auditor.on_transaction_read()
 
     def _count_row(self, record):
         self.seen["deferred messages"] += record.key.startswith(b"deferred/") and bool(record.value)
-        for what in b'"dormant"', b'"line":"woken"', b'"line":"new"', b'"line":"job"':
+        self.seen["signals in mailboxes"] += record.key.startswith(b"mail/") and bool(record.value)
+        for what in b'"dormant"', b'"share"', b'"line":"woken"', b'"line":"new"', b'"line":"job"':
             self.seen[f"rows with {what.decode()}"] += what in (record.value or b"")
 
     def _look_for_question(self, record):
@@ -179,7 +213,8 @@ class Simulation:
                     worker.wake()
 
     def _demand_progress(self):
-        self._auditor.check_all_ended()
+        self.auditor.check_all_ended()
+        self.takes.check_all_taken()
         for group in self.groups:
             for worker in group.alive:
                 check_idle(worker)

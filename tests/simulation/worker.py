@@ -65,6 +65,7 @@ class Worker:
             **simulation.layout,
         )
         self.node = self.host.node
+        simulation.takes.watch(self.host)
         self.host.clock_skew = machine.clock_skew
         self.stalled_until = self.cut_off_until = self.unheard_until = 0.0
         self.lagging_until = {}  # by topic and partition
@@ -347,6 +348,7 @@ class Worker:
         self._clock.note(self.name, "begins", begin.execution, [r.input for r in begin.requests])
         self._simulation.repeats.on_begun(self, begin)
         for request, row in zip(begin.requests, begin.rows, strict=True):
+            self._simulation.delays.on_begun(request.call_id)
             is_ahead = self._simulation.commitment.on_handler_begun(request)
             self._simulation.seen["handlers begun before their caller's commit"] += is_ahead
             if request.is_early:
