@@ -177,6 +177,18 @@ async def test_the_runs_of_one_key_keep_their_order_whatever_their_share(kind, l
         assert [t for t in desk.order if t[-1] == key] == [t for t in texts if t[-1] == key]
 
 
+async def test_a_run_that_is_put_off_does_not_overtake_an_earlier_one_on_its_key():
+    async with Desk("workflow", fair_by=tenant_of, key=lambda text: "k") as desk:
+        desk.mesh._crash("desk")
+        await desk.send("a-first")
+        await desk.send("a-second", delay=1)
+        desk.mesh._log.now += 2
+        desk.restart()
+        await desk.mesh.advance(10)
+
+        assert desk.order == ["a-first", "a-second"]
+
+
 async def test_a_big_input_has_its_tenant_and_keeps_its_place_on_its_key(monkeypatch):
     monkeypatch.setenv("CALLMESH_BLOBS", "memory")
     big = "b-" + "x" * 1_000_000

@@ -69,11 +69,14 @@ class Sorter:
 
     def _sort_request(self, record: Record) -> Sorted:
         request = decode_message(record.value)
-        if not isinstance(request, Request) or request.erased or request.not_before:
+        if not isinstance(request, Request) or request.erased:
             return PLAIN
         name = request.capability
         definition = self._world.service._definition(name)
         is_keyed = isinstance(definition, WorkflowDefinition) and definition.key is not None
+        # One that is put off needs no room yet, but must not overtake an earlier one on its key.
+        if request.not_before and not is_keyed:
+            return PLAIN
         if definition is None or name not in self._takes_turns:
             # Its key's earlier requests are among the plain ones, where nobody has looked for them.
             return (
