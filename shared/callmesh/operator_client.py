@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
-from callmesh.client import Client, Handle
+from callmesh.client import Client
 from callmesh.core.outside import new_id, new_query
 from callmesh.core.state.directory import Directory
+from callmesh.handle import Handle
 from callmesh.kafka.inspector import Inspector, Located
 from callmesh.protocol.messages import Answer, AnswerTo, Outcome, ScheduleCommand, Signal
 from callmesh.protocol.records import Record

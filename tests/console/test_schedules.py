@@ -97,3 +97,13 @@ def test_the_timeline_of_a_run_that_lasts_has_its_latest_calls(mesh, visit):
     expect(page.locator(".timeline")).to_contain_text("Its latest calls")
     expect(page.locator("[data-call=sign_in]")).to_have_count(50)
     expect(page.locator("dl").first).to_contain_text("100 times")
+
+
+def test_the_overview_shows_each_tenants_load(mesh, visit):
+    runs = [mesh.call("in_turn", tenant) for tenant in (MARKUP, MARKUP, MARKUP, "small")]
+    page = visit("")
+    cells = page.get_by_role("group", name="Tenants").locator("tbody tr").first.locator("td")
+    expect(cells).to_have_text([MARKUP, "in_turn", "1", "2", "It is at its own limit."])
+    go(page, f"runs/{runs[-1]}")
+    expect(page.locator("dl").first).to_contain_text("small")
+    mesh.rig.open_gate("turns")

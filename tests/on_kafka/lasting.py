@@ -30,6 +30,7 @@ tally = Capability("tally", Tally, list[int])
 keyed_tally = Capability("keyed_tally", Tally, list[int])
 keeper = Capability("keeper", Login, Any)
 spin = Capability("spin", int, Any)
+in_turn = Capability("in_turn", str, str)
 far = Capability("far", str, str)
 
 clock, other = Service("clock"), Service("other")
@@ -77,9 +78,16 @@ async def greet(ctx, login):
     return login.user
 
 
+async def wait_at_gate(ctx, tenant):
+    while not (FOLDER / "turns").exists():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+    return tenant
+
+
 def serve_on(service):
     service.agent(note)(write_down)
     service.agent(sign_in)(greet)
+    service.agent(in_turn, fair_by=lambda tenant: tenant, tenant_concurrency=1)(wait_at_gate)
     service.workflow(tally)(collect)
     service.workflow(keyed_tally, key=lambda state: state.name)(collect)
     service.workflow(keeper)(keep_a_secret)

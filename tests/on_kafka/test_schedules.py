@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from callmesh.protocol.registry import Registration
 from on_kafka.rig import Rig, until
 
 PASSWORD = "hunter2-hunter2"
@@ -157,6 +158,21 @@ def test_only_the_latest_events_of_a_run_that_lasts_are_read(mesh, monkeypatch):
     assert 0 < len(tree()["calls"]) < 40
 
 
+def test_the_backlog_is_shown_by_tenant(mesh):
+    for number, tenant in enumerate(["big", "big", "big", "\x1b[2J"]):
+        mesh.cli("call", "in_turn", json.dumps(tenant), f"--id=turn-{number}", "--detach")
+
+    def loads():
+        rows = mesh.json("backlog", "--tenants")
+        return [(row["tenant"], row["running"], row["waiting"]) for row in rows]
+
+    until(lambda: loads() == [("big", 1, 2), ("\x1b[2J", 1, 0)], "the tenants' loads", 60)
+    assert "\\x1b[2J" in mesh.cli("backlog", "--tenants").stdout
+    assert mesh.json("runs", "show", "turn-2")["tenant"] == "big"
+    mesh.open_gate("turns")
+    until(lambda: not loads())
+
+
 @pytest.mark.full
 def test_schedules_and_delays_outlast_a_kill_and_commands_wait_for_a_worker(rig):
     (worker,) = start(rig, "clock")
@@ -194,3 +210,11 @@ def test_schedules_and_delays_outlast_a_kill_and_commands_wait_for_a_worker(rig)
         [],
         [],
     )
+
+
+def test_a_service_in_format_1_is_refused(rig):
+    old = Registration(capability="note", service="old", kind="agent", partitions=2, at=0)
+    rig.cli("topics", "provision")
+    rig.produce("registry", old.encode(), key=old.key)
+    assert "format 2" in add(rig, "beat", "note", "x", "--every=5", code=2)
+    assert "format 2" in rig.cli("call", "note", '"x"', "--delay=5", code=2).stderr

@@ -22,7 +22,8 @@ from callmesh.cli.output import (
 from callmesh.errors import CallFailed, SetupError
 
 if TYPE_CHECKING:
-    from callmesh.client import Client, Handle
+    from callmesh.client import Client
+    from callmesh.handle import Handle
     from callmesh.settings import Settings
 
 # Long enough for a worker that was just started, and short enough for a mistyped name.

@@ -13,7 +13,7 @@ from callmesh.cli.output import EXIT_FAILED, EXIT_STILL_RUNNING, EXIT_USAGE, fai
 from callmesh.errors import CallFailed
 
 if TYPE_CHECKING:
-    from callmesh.client import Handle
+    from callmesh.handle import Handle
     from callmesh.kafka.inspector import Inspector, Located
 
 _ANSWER_SECONDS = 30.0
