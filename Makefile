@@ -9,7 +9,7 @@ SLOW_IMPORTS := callmesh.kafka.worker, callmesh_triage.running.demo, \
 	callmesh_triage.ticket_api.service, callmesh_triage.helpdesk.__main__, \
 	callmesh_triage.external.app, callmesh_gateway.server
 
-.PHONY: setup bench bench-scale bench-steps bench-storage demo test test-examples test-full test-install test-newest simulate chaos chaos-controls chaos-storage drills drills-long-calls lint lint-console schemas lock
+.PHONY: setup bench bench-scale bench-sharing bench-steps bench-storage demo test test-examples test-full test-install test-newest simulate chaos chaos-controls chaos-schedules chaos-storage drills drills-long-calls lint lint-console schemas lock
 
 setup: .venv/.installed
 
@@ -74,7 +74,7 @@ test-newest: | $(UV)
 	@touch $@
 
 # The long proofs. Each takes minutes.
-simulate chaos chaos-controls chaos-storage drills drills-long-calls: export PYTHONPATH := tests
+simulate chaos chaos-controls chaos-schedules chaos-storage drills drills-long-calls: export PYTHONPATH := tests
 
 SEEDS ?= 100000
 FIRST ?= 0
@@ -89,6 +89,9 @@ chaos: setup
 
 chaos-controls: setup
 	$(BIN)/python -m chaos.controls
+
+chaos-schedules: setup
+	$(BIN)/python -m chaos.schedules
 
 chaos-storage: setup .tools/weed/bin/weed
 	$(BIN)/python -m chaos.storage --store folder
@@ -129,6 +132,12 @@ bench: setup .tools/peers/.installed .tools/peer-servers/.installed .tools/resta
 	$(BIN)/python -m benchmarks.triage_quality $(if $(BANKING77),"$(BANKING77)")
 	$(BIN)/python -m benchmarks.side_by_side $(if $(CHART),--chart "$(CHART)")
 	$(BIN)/python -m benchmarks.waiting
+
+# A tenant behind another's backlog, a run that takes 200,000 signals, and a reload in `callmesh dev`.
+bench-sharing: setup
+	$(BIN)/python -m benchmarks.sharing.fairness
+	$(BIN)/python -m benchmarks.sharing.signals
+	$(BIN)/python -m benchmarks.dev_loop
 
 # The cost of an agent's step, beside DBOS and LangGraph's Postgres saver.
 bench-steps: setup .tools/peers/.installed .tools/peer-servers/.installed

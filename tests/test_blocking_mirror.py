@@ -26,7 +26,7 @@ METHODS = [
 
 
 def plain(hint):
-    return re.sub(r"callmesh\.(blocking_)?client\.(Blocking)?|Async(?=Iterator)", "", str(hint))
+    return re.sub(r"callmesh\.(\w*client|handle)\.(Blocking)?|Async(?=Iterator)", "", str(hint))
 
 
 def shape(function):

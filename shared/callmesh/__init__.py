@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from callmesh.agent_context import AgentContext, BatchContext
     from callmesh.blocking_client import BlockingClient, BlockingHandle
     from callmesh.capability import Capability, Offer
-    from callmesh.client import Client, Handle
+    from callmesh.client import Client
     from callmesh.definitions import Resource, Topic
+    from callmesh.handle import Handle
     from callmesh.protocol.budget import Allowance, Reserve
     from callmesh.protocol.events import Event
     from callmesh.protocol.retry import Retry
@@ -70,7 +71,7 @@ _HOMES = {
     "Client": "client",
     "Delay": "workflow_context",
     "Event": "protocol.events",
-    "Handle": "client",
+    "Handle": "handle",
     "Offer": "capability",
     "Question": "views.questions",
     "Received": "workflow_context",

@@ -12,8 +12,9 @@ from datetime import datetime
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from callmesh.capability import Capability
-from callmesh.client import Client, Handle
+from callmesh.client import Client
 from callmesh.client_thread import ClientThread
+from callmesh.handle import Handle
 from callmesh.protocol.events import Event
 from callmesh.protocol.priority import Priority
 from callmesh.protocol.retry import Retry

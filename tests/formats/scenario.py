@@ -260,6 +260,15 @@ def load(path):
     ]
 
 
+def save(records, path):
+    checkout = f"{Path(__file__).resolve().parents[2]}/"  # which tracebacks would give away
+    with path.open("x") as file:
+        for r in records:
+            headers = [[name, _text(value)] for name, value in r.headers]
+            line = json.dumps([r.topic, r.partition, _text(r.key), _text(r.value), headers])
+            print(line.replace(checkout, ""), file=file)
+
+
 async def _sample():
     agents, supervisor = services(healthy=False)
     async with Mesh(always_replay=True) as mesh:  # so that runs that wait are dormant
@@ -267,20 +276,8 @@ async def _sample():
             mesh._launch(service, mesh._fake_loop)  # where a handler can hang and hold nothing up
         await leave_work_in_every_state(mesh)
         await _add_format_2(mesh)
-        return [
-            [
-                r.topic,
-                r.partition,
-                _text(r.key),
-                _text(r.value),
-                [[n, _text(v)] for n, v in r.headers],
-            ]
-            for r in mesh._log.in_order
-        ]
+        return mesh._log.in_order
 
 
 if __name__ == "__main__":
-    checkout = f"{Path(__file__).resolve().parents[2]}/"  # which tracebacks would give away
-    with Path(sys.argv[1]).open("x") as file:
-        for record in asyncio.run(_sample()):
-            print(json.dumps(record).replace(checkout, ""), file=file)
+    save(asyncio.run(_sample()), Path(sys.argv[1]))

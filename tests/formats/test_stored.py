@@ -20,15 +20,27 @@ from callmesh.protocol.reports import Report
 from callmesh.protocol.rows import Row, decode_row
 from callmesh.protocol.slotted import as_json
 from callmesh.testing import Mesh
-from formats import scenario
+from formats import scenario, sharing
 
 ROOT = Path(__file__).parents[2]
 CHANCE = "64A19B94-197A-4D11-9D8B-7ABBAA9B4B47 00:00:00"
 every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
-def sample(version):
-    return scenario.load(Path(__file__).with_name(f"v{version}") / "log.jsonl")
+def sample(version, name="*"):
+    files = sorted(Path(__file__).with_name(f"v{version}").glob(f"{name}.jsonl"))
+    return [record for file in files for record in scenario.load(file)]
+
+
+def mesh_after(records, *services):
+    mesh = Mesh(*services)
+    log, mesh._numbers = mesh._log, itertools.count(1000)  # past the sample's reply partitions
+    log.append(records)
+    log.now += 10
+    for record in log.in_order:  # the sample's workers had read everything
+        service, _ = log.topics.split(record.topic) or ("supervisor", None)
+        log.committed[service, record.topic, record.partition] = record.offset + 1
+    return mesh
 
 
 def decoded(version):
@@ -74,21 +86,13 @@ def test_the_current_sample_has_every_kind_of_record():
 
 @every_version
 async def test_open_runs_finish(version):
-    mesh = Mesh(*scenario.services(healthy=True))
-    log, mesh._numbers = mesh._log, itertools.count(1000)  # past the sample's reply partitions
-    log.append(sample(version))
-    log.now += 10
-    for record in log.in_order:  # the sample's workers had read everything
-        service, _ = log.topics.split(record.topic) or ("supervisor", None)
-        log.committed[service, record.topic, record.partition] = record.offset + 1
-
-    async with mesh:
+    async with mesh_after(sample(version, "log"), *scenario.services(healthy=True)) as mesh:
         journal = await mesh.start(
             scenario.story, ["journal"], id="journal-chance-nap-signal-signal"
         )
         await journal.signal("go", "second")
         mesh.redrive([d for d in mesh.dead_letters if d.call and d.call.held][-1])
-        for partition in range(log.partitions):
+        for partition in range(mesh._log.partitions):
             retry = RetryRun(capability="story", call_id="fail-fail", revision=0, relayed=True)
             mesh._control("supervisor", partition, retry)
         late = await mesh.start(scenario.story, ["late"], id="yet-to-come")
@@ -130,6 +134,19 @@ async def test_open_runs_finish(version):
         "cleanup": "cancelled",
         "yet-to-come": "cancelled",
     } | ({"paths-paths": ["AHANG" * 3]} if version > 1 else {})
+
+
+async def test_tenants_schedules_and_runs_that_last_go_on():
+    done = []
+    async with mesh_after(sample(2, "sharing"), sharing.service(done, healthy=True)) as mesh:
+        run = await mesh.start(sharing.collect, [], id="lasting")
+        assert await run.query("seen") == [0]
+        await run.signal("go")
+        assert await run.result() == [0, *sharing.CROWD]
+        await mesh.advance(7200)
+
+    assert sorted(done) == ["a1", "a2", "a3", "b1", "hourly", "hourly", "later"]
+    assert [r for r in mesh._log.in_order if b'"output":"now"' in (r.value or b"")]
 
 
 def test_the_schemas_are_current():

@@ -182,6 +182,20 @@ async def test_an_answer_can_come_after_calls_and_only_the_first_is_sent():
         assert len(list(mesh._log.read("callmesh.replies"))) == 3
 
 
+async def test_a_signal_still_arrives_when_its_sender_gives_up():
+    async def workflow(ctx, _):
+        await asyncio.sleep(60)
+        return await ctx.receive("late", str)
+
+    async with Mesh(serving(workflow)) as mesh:
+        run, began = await mesh.start(flow, "x"), mesh.now()
+        with pytest.raises(TimeoutError, match="does not answer signal late"):
+            await run.ask("late", "hello", timeout=5)
+
+        assert (mesh.now() - began).total_seconds() == 5
+        assert await run.result() == "hello"
+
+
 async def test_whoever_asks_a_run_that_is_ended_without_its_code_hears_of_it():
     async def workflow(ctx, _):
         await ctx.receive("never")

@@ -8,12 +8,11 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic_core import to_json
 
 from callmesh.agent_context import AgentContext
-from callmesh.call_blobs import CallBlobs
 from callmesh.capability import Capability, as_capability
 from callmesh.core import outside
 from callmesh.core.state.directory import Directory
@@ -28,13 +27,9 @@ from callmesh.protocol.headers import ReplyAddress
 from callmesh.protocol.letters import DEAD_LETTER_HEADER, DeadLetter
 from callmesh.protocol.messages import (
     Addressed,
-    AnswerTo,
-    Cancel,
-    PauseRun,
     Release,
     Reply,
     Request,
-    ScheduleAction,
     decode_message,
 )
 from callmesh.protocol.priority import Priority
@@ -45,12 +40,12 @@ from callmesh.protocol.values import BadValue
 from callmesh.runtime.resources import Resources, open_resources
 from callmesh.service import Service
 from callmesh.testing.blobs import MemoryBlobs
+from callmesh.testing.handles import MeshHandle, MeshSchedule, Stalled
 from callmesh.testing.host import MemoryHost
 from callmesh.testing.log import MemoryLog
 from callmesh.testing.worker import MemoryWorker
 from callmesh.views.questions import Question, all_questions
 from callmesh.views.runs import RunView, open_work
-from callmesh.views.schedules import ScheduleView, all_schedules
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -60,11 +55,6 @@ _PARTITIONS = 2
 _REAL_TICK_SECONDS = 0.05
 _MAX_CLOCK_JUMPS = 200_000
 _UNWIND_SECONDS = 5.0
-_QUERY_PAUSES = 0, 0, 3  # a run may have to be replayed first, or its worker have just crashed
-
-
-class Stalled(Exception):
-    """The test waits for something that cannot happen. The message says what the runs wait for."""
 
 
 class Mesh:
@@ -201,7 +191,7 @@ class Mesh:
         priority: Priority | None = None,
         delay: float | None = None,
         at: datetime | None = None,
-    ) -> "MeshHandle[Out]":
+    ) -> MeshHandle[Out]:
         """Sends the call. Nothing runs until the test waits for a result, or advances."""
         capability = as_capability(capability)
         call_id = f"call-{next(self._numbers)}" if id is None else id
@@ -283,7 +273,7 @@ class Mesh:
         views.sort(key=lambda view: view.row.asked_at)
         return [v.question for v in views if v.row.state == "open" and queue in (None, v.row.queue)]
 
-    async def schedule(self, name: str) -> "MeshSchedule":
+    async def schedule(self, name: str) -> MeshSchedule:
         """One that a service has declared. It fires as the clock advances."""
         await self.advance()
         return MeshSchedule(self, name)
@@ -424,128 +414,6 @@ class Mesh:
     def _why_stalled(self, what: str) -> str:
         states = [f"\n  {w.capability} {w.id} is {w.status}: {w.detail}" for w in self._work()]
         return what + "".join(states[:20])
-
-
-class MeshHandle(Generic[Out]):
-    """A call that `Mesh.start` began."""
-
-    def __init__(
-        self,
-        mesh: Mesh,
-        capability: Capability[Any, Out],
-        call_id: str,
-        server: Registration,
-        address: ReplyAddress,
-    ) -> None:
-        self.id = call_id
-        self._mesh = mesh
-        self._capability = capability
-        self._server = server
-        self._own_partition = address.partition or 0
-        self._replies = mesh._log.partition(address.topic, self._own_partition)
-
-    @property
-    def status(self) -> str:
-        """As `callmesh runs list` would show it, or `pending` before a worker has read it."""
-        if self._replies:
-            return Reply.parse(self._replies[0].value or b"").status
-        mine = (self._capability.name, self.id)
-        return next(
-            (w.status for w in self._mesh._work() if (w.capability, w.id) == mine), "pending"
-        )
-
-    async def result(self) -> Out:
-        """The output, or `CallFailed`. Raises `Stalled` if the call can never end."""
-        stalled = f"nothing more can happen to {self.id}"
-        reply = await self._mesh._reply_on(self._own_partition, stalled)
-        blobs = CallBlobs(self._mesh._log.blobs, None)
-        outcome = await outside.load_output(reply, blobs, self._capability._the_output)
-        return outside.output_of(self._capability, self.id, outcome)
-
-    async def signal(self, name: str, value: Any = None) -> None:
-        await self._signal(name, value, None)
-
-    async def ask(self, name: str, value: Any = None, answer_type: Any = Any) -> Any:
-        """Sends a signal, and returns the run's answer, or raises `CallFailed`."""
-        answer_to = self._answer_to()
-        await self._signal(name, value, answer_to)
-        stalled = f"{self.id} does not answer signal {name}"
-        reply = await self._mesh._reply_on(answer_to.partition, stalled)
-        return outside.answer_in(reply, self._capability.name, self.id, answer_type)
-
-    async def query(self, name: str | None = None, answer_type: Any = Any) -> Any:
-        """Runs what is ready, and then asks the run. Raises `Stalled` if it has not begun."""
-        mesh, workflow = self._mesh, self._capability.name
-        for seconds in _QUERY_PAUSES:
-            await mesh.advance(seconds)
-            query = outside.new_query(workflow, self.id, name, self._answer_to())
-            self._send(query)
-            stalled = f"{self.id} does not answer the query"
-            reply = await mesh._reply_on(query.answer_to.partition, stalled, mesh._log.now)
-            if not (reply.failure and reply.failure.retryable):
-                return outside.answer_in(reply, workflow, self.id, answer_type)
-        raise Stalled(mesh._why_stalled(stalled))
-
-    def _answer_to(self) -> AnswerTo:
-        number = next(self._mesh._numbers)
-        return AnswerTo(id=f"ask-{number}", partition=number)
-
-    async def _signal(self, name: str, value: Any, answer_to: AnswerTo | None) -> None:
-        blobs, workflow = self._mesh._log.blobs, self._capability.name
-        signal = outside.new_signal(workflow, self.id, name, value, has_store=blobs is not None)
-        signal.answer_to = answer_to
-        await outside.save_value(signal, blobs)
-        self._send(signal)
-
-    async def cancel(self, reason: str = "cancelled by the caller") -> None:
-        self._send(Cancel(capability=self._capability.name, call_id=self.id, reason=reason))
-
-    async def pause(self) -> None:
-        self._send(PauseRun(capability=self._capability.name, call_id=self.id, paused=True))
-
-    async def resume(self) -> None:
-        self._send(PauseRun(capability=self._capability.name, call_id=self.id, paused=False))
-
-    def _send(self, message: Addressed) -> None:
-        self._mesh._control(self._server.service, self._server.partition_for(self.id), message)
-
-
-class MeshSchedule:
-    """A schedule, as `callmesh schedules` would show it and steer it."""
-
-    def __init__(self, mesh: Mesh, name: str) -> None:
-        self.name = name
-        self._mesh = mesh
-        self._view()
-
-    @property
-    def next_at(self) -> datetime | None:
-        """None while it is paused."""
-        seconds = self._view().as_json()["next_at"]
-        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
-
-    async def pause(self) -> None:
-        await self._command("pause")
-
-    async def resume(self) -> None:
-        await self._command("resume")
-
-    async def run(self) -> None:
-        """Starts one call now, beside the timetable."""
-        await self._command("run")
-
-    async def _command(self, action: ScheduleAction) -> None:
-        view = self._view()
-        command = outside.new_command(view.row.schedule, action)
-        command.call_id = f"command-{next(self._mesh._numbers)}"
-        await self._mesh._command(view.service, view.partition, command)
-
-    def _view(self) -> ScheduleView:
-        for table in self._mesh._tables():
-            for view in all_schedules(*table):
-                if view.name == self.name:
-                    return view
-        raise LookupError(f"no service of this mesh declares a schedule {self.name}")
 
 
 def _resolve(topic: Topic | str) -> str:

@@ -25,6 +25,7 @@ from callmesh_triage.capabilities import (
     update_ticket,
 )
 from callmesh_triage.supervisor.service import MAX_ROUNDS
+from callmesh_triage.supervisor.service import service as supervisor
 from triage.stand_ins import ACCEPT, CANDIDATES, HITS, LABEL, TICKET, answer, supervised
 
 ADD_LOCKS = Feedback(kind="missing", message="say more of locks", article="locks")
@@ -192,3 +193,18 @@ def test_the_supervisor_and_the_drafter_import_no_ml_library():
         "sys.exit(' '.join({'numpy', 'onnxruntime', 'sklearn'} & set(sys.modules)) or 0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_an_urgent_ticket_and_another_requesters_pass_a_backlog(mesh, monkeypatch):
+    monkeypatch.setattr(supervisor, "max_active_runs", 2)
+    mesh.replace(classify, lambda ctx, ticket: asyncio.sleep(1, LABEL))
+    tickets = [TICKET.model_copy(update={"id": f"T-{number}"}) for number in range(60)]
+    tickets[-1].body = "My card was stolen, please block it immediately"
+    tickets[-2].requester = "b@example.com"
+    for ticket in tickets:
+        mesh.produce("{namespace}.tickets", ticket)
+    await mesh.advance(100)
+
+    order = [ticket.id for ticket in mesh.requests(classify)]
+    assert (order[0], len(order)) == ("T-59", 60)
+    assert order.index("T-58") <= 2
