@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from multiprocessing import Pool
 
-from simulation.features import CHANCES
+from simulation.features import NAMES
 from simulation.simulator import SeedFailed, Simulation
 
 _SEEDS_PER_REPORT = 1000
@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--blobs", action="store_true", help="put values in a blob store")
     parser.add_argument(
-        "--features", nargs="*", choices=list(CHANCES), help="use just these, in every seed"
+        "--features", nargs="*", choices=NAMES, help="use just these, in every seed"
     )
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:

@@ -15,6 +15,7 @@ _WEIGHTS |= {"rebalance": 3, "add_worker": 1, "roll_worker": 2, "lag": 4, "compa
 _WEIGHTS |= {"outage": 1.5, "turn_clock_back": 0.5, "long_absence": 1.5, "foreign_disk": 1}
 _WEIGHTS |= {"resize": 2, "evict": 2, "hang_commit": 3, "fail_commit": 2, "pause_broker": 2}
 _WEIGHTS |= {"die_draining": 1, "lose_announcements": 1}
+_TAKEOVERS = {"crash": 2, "evict": 1, "rebalance": 2, "outage": 1, "resize": 2}
 
 # A pause's meaning rests on Kafka's order. A signal has no id, so its copy is a second signal, and
 # would hide one that a worker had doubled.
@@ -29,8 +30,10 @@ class Faults:
         kinds = self._rng.sample(list(_WEIGHTS), self._rng.randint(2, len(_WEIGHTS)))
         self._weights = {kind: _WEIGHTS[kind] for kind in kinds}
         self._copy_rate = self._rng.choice([0, 0.05, 0.3])
+        self._storm_seconds = 0
 
     def schedule(self, seconds):
+        self._storm_seconds = seconds
         for group in self._simulation.groups:
             if not group.has_history and self._rng.random() < 0.8:
                 self._clock.after(seconds * self._rng.random(), self._upgrade, group)
@@ -44,8 +47,19 @@ class Faults:
             copy = record._replace(headers=[*record.headers, COPY_HEADER])
             self._clock.after(self._rng.choice([0, 0.5, 5, 30]), self._log.append, [copy])
 
+    def on_taken_ahead(self, host):
+        """Such ranges soon close, so chance alone would seldom leave them to another owner."""
+        seen = self._simulation.seen
+        is_stormy = self._clock.elapsed < 2 * self._storm_seconds
+        if is_stormy and seen["faults aimed at ranges"] < 2 and self._rng.random() < 0.4:
+            seen["faults aimed at ranges"] += 1
+            group = next(g for g in self._simulation.groups if g.service.name == host.service.name)
+            self._clock.after(0, self._strike_at, pick(self._rng, _TAKEOVERS), group)
+
     def _strike(self):
-        kind, group = pick(self._rng, self._weights), self._rng.choice(self._simulation.groups)
+        self._strike_at(pick(self._rng, self._weights), self._rng.choice(self._simulation.groups))
+
+    def _strike_at(self, kind, group):
         if group.alive:
             worker = self._rng.choice(group.alive)
             self._simulation.seen[kind] += 1

@@ -6,9 +6,20 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 PRIORITIES = "low", "normal", "high", "urgent"
-CHANCES = {"fairness": 0.12, "schedules": 0.07, "delays": 0.08, "lasting": 0.1}
+NAMES = "fairness", "schedules", "delays", "lasting"
+_PART_WITH_ANY = 0.15  # such a seed costs more, and has each feature as often as not
 _DECLARATIONS = 24  # of fairness. Services are cached, as they are slow to build.
-_WITH_SIGNAL_LIMIT = "callmesh.protocol.limits", "callmesh.core.workflow.signals"
+_SIGNAL_LIMITS = (
+    "callmesh.protocol.limits.MAX_UNRECEIVED_SIGNALS",
+    "callmesh.core.workflow.signals.MAX_UNRECEIVED_SIGNALS",
+)
+_CROWD_LIMITS = (
+    "callmesh.core.node.new_work._MAX_PASSED_ON_EACH",
+    "callmesh.core.node.new_work._MAX_PASSED_ON",
+    "callmesh.core.node.homing._MAX_AHEAD_REMEMBERED",
+    "callmesh.core.agents.scheduler._MAX_NEWCOMERS",
+    "callmesh.core.agents.scheduler._LEAST_WAITING_OF_A_LIMITED_TENANT",
+)
 
 
 class Features:
@@ -16,24 +27,27 @@ class Features:
 
     def __init__(self, seed, chosen=None):
         self.rng = rng = random.Random(f"features {seed}")
-        drawn = [name for name, chance in CHANCES.items() if rng.random() < chance]
+        has_any = rng.random() < _PART_WITH_ANY
+        drawn = [name for name in NAMES if rng.random() < 0.5 and has_any]
         self.names = drawn if chosen is None else list(chosen)
         self.fairness, self.schedules, self.delays, self.lasting = (
-            name in self.names for name in CHANCES
+            name in self.names for name in NAMES
         )
         self.declaration = rng.randrange(_DECLARATIONS) if self.fairness else None
-        self.layout = {}
+        self.layout, self.small_limits = {}, {}
         if self.fairness:
             self.layout["max_read_ahead"] = rng.choice([2, 6, 100_000, 100_000])
             self.layout["max_ahead_characters"] = rng.choice([0, 7, 3500, 3500])
             self.layout["max_shares"] = rng.choice([1, 2, 10_000])
-        self._most_unreceived = rng.choice([1, 2, 3, None]) if self.lasting else None
+            self.small_limits |= {n: rng.randint(1, 3) for n in _CROWD_LIMITS if rng.random() < 0.6}
+        if self.lasting and rng.random() < 0.75:
+            self.small_limits |= dict.fromkeys(_SIGNAL_LIMITS, rng.randint(1, 3))
 
     def limits(self):
-        """While it is entered, a few signals are enough to need a mailbox."""
+        """While it is entered, a few calls are a crowd, and a few signals need a mailbox."""
         stack = ExitStack()
-        for module in _WITH_SIGNAL_LIMIT if self._most_unreceived else ():
-            stack.enter_context(patch(f"{module}.MAX_UNRECEIVED_SIGNALS", self._most_unreceived))
+        for name, value in self.small_limits.items():
+            stack.enter_context(patch(name, value))
         return stack
 
 

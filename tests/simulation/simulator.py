@@ -90,7 +90,7 @@ class Simulation:
         self.delays = Delays(self)
         self.timetables = Timetables(self)
         self.collectors = Collectors(self)
-        self._faults = Faults(self)
+        self.faults = Faults(self)
         self.auditor = Auditor(self)
         self._deaths = {group: [] for group in self.groups}
         self._read_up_to = 0
@@ -146,7 +146,7 @@ class Simulation:
 
     def _begin(self):
         self.clock.note("seed", self.seed, "has", self.log.partitions, "partitions;", self.layout)
-        self.clock.note("seed", "uses", self.features.names, self.features.declaration)
+        self.clock.note("seed", "uses", self.features.names, self.features.small_limits)
         for group in self.groups:
             records = _registry_records(group.service, self.log.partitions)
             self.log.append(records)
@@ -158,7 +158,7 @@ class Simulation:
         self.people.schedule(_STORM_SECONDS)
         if self.features.schedules:
             self.timetables.schedule(_STORM_SECONDS)
-        self._faults.schedule(_STORM_SECONDS)
+        self.faults.schedule(_STORM_SECONDS)
         self.clock.after(_STORM_SECONDS + _CALM_SECONDS, self._demand_progress)
 
     def _follow_log(self):
@@ -185,7 +185,7 @@ class Simulation:
                     self.seen[f"{kind}s"] += f'"type":"{kind}"'.encode() in (record.value or b"")
                 self.seen["runs located"] += bool(_LOCATED.search(record.value or b""))
                 if record.topic.endswith((".requests", ".replies", ".control")):
-                    self._faults.maybe_copy(record)
+                    self.faults.maybe_copy(record)
             self._wake_readers(record)
         self.auditor.on_transaction_read()
 

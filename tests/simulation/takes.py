@@ -37,24 +37,25 @@ class Takes:
             recover(*arguments)
 
         def count_and_commit(transaction):
-            self._on_commit(core, transaction, cut_with.pop(transaction.number))
+            self._on_commit(host, transaction, cut_with.pop(transaction.number))
             return commit(transaction)
 
         core.on_record, node.cut = take, cut_with_takes
         node.recover, host.commit = forget_and_recover, count_and_commit
 
-    def _on_commit(self, core, transaction, records):
+    def _on_commit(self, host, transaction, records):
         for record in records:
             taken = self._taken[record.place]
             require(record.offset not in taken, record.place, record.offset, "is taken twice")
             taken.add(record.offset)
         for place, offset in transaction.offsets.items():
-            if core.is_new_work(place.topic):
+            if host.core.is_new_work(place.topic):
                 passed = set(range(offset)) - self._taken[place]
                 require(not passed, place, "is committed past", passed, "which nobody took")
         for place in transaction.ahead:
             lane = place.topic.rpartition(".")[2]
             self._simulation.seen[f"commits with ranges taken ahead of .{lane}"] += 1
+            self._simulation.faults.on_taken_ahead(host)
 
     def on_expired(self, topic, partition):
         self._taken.pop((topic, partition), None)

@@ -17,6 +17,7 @@ from callmesh.core.state.checkpoint import Checkpoint
 from callmesh.core.workflow.instance import Instance
 from simulation import services
 from simulation.auditor import Auditor
+from simulation.features import NAMES
 from simulation.group import Group
 from simulation.simulator import SeedFailed, Simulation
 from simulation.worker import Worker
@@ -79,10 +80,10 @@ RARE_CASES = {
 SEEDS = range(500)
 
 
-def first_failure(plan_of=None):
+def first_failure(plan_of=None, features=()):
     for seed in SEEDS:
         try:
-            Simulation(seed, plan_of).run()
+            Simulation(seed, plan_of, features=features).run()
         except SeedFailed as failure:
             return seed, failure
     pytest.fail("every seed passed")
@@ -97,7 +98,17 @@ def test_every_promise_holds_and_every_fault_is_met():
     others = "copies", "poisonings", "redrive", "retry", "cancel", "answers", "paused runs"
     others += "local calls", "handlers begun before their caller's commit", "carried records"
     others += "deferred messages", *(f'rows with "line":"{n}"' for n in ("woken", "new", "job"))
-    assert all(seen[what] >= 10 for what in (*faults, *others)), seen
+    others += "tenants at their concurrency", 'rows with "share"', "signals in mailboxes"
+    others += (*(f"commits with ranges taken ahead of .{lane}" for lane in ("requests", "in")),)
+    others += (*(f"ticks that {rule}" for rule in ("allow", "skip", "wait")),)
+    others += (*(f"schedule commands to {n}" for n in ("add", "pause", "resume", "run", "remove")),)
+    others += "ticks declared in code", "delayed calls begun", "delayed detached calls begun"
+    others += (*(f"{workflow} runs continued" for workflow in services.WORKFLOWS),)
+    others += (*(f"asks that runs {how}" for how in ("reply", "refuse", "leave")),)
+    others += ("queries answered",)
+    assert not {what: seen[what] for what in (*faults, *others) if seen[what] < 10}
+    rare = "ticks skipped", "queries of runs at rest", "keys with a long delay"
+    assert all(seen[what] for what in (*rare, "faults aimed at ranges")), seen
 
 
 def test_every_promise_holds_with_values_in_a_blob_store():
@@ -141,12 +152,13 @@ def test_a_request_that_a_takeover_fails_is_answered_though_the_worker_then_dies
     monkeypatch.setattr(Worker, "_carry_out", carry_out_and_doom)
     with pytest.raises(SeedFailed) if loses_reply else nullcontext():
         for seed in range(150):
-            Simulation(seed).run()
+            Simulation(seed, features=()).run()
     assert killed
 
 
-def test_a_seed_always_does_the_same():
-    first, second = (Simulation(7).run().clock.transcript() for _ in range(2))
+@pytest.mark.parametrize("features", [(), NAMES])
+def test_a_seed_always_does_the_same(features):
+    first, second = (Simulation(7, features=features).run().clock.transcript() for _ in range(2))
     assert first == second
 
 
