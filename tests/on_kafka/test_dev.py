@@ -111,7 +111,7 @@ def test_it_names_the_runs_that_an_edit_parks_and_an_undo_frees(rig, project):
     start_held_runs(rig, "first", "second")
 
     save(project / "flow.py", FLOW.replace("shout, text", "shout, text * 2"))
-    rig.wait_for_log(dev, "flow: this change parks 2 of 2 open runs")
+    rig.wait_for_log(dev, "flow: the new code parks 2 of 2 open runs")
     rig.wait_for_log(dev, "hold second: replay differs at entry 0 (start): the journal has [call")
     rig.cli("runs", "signal", "first", "go", '""')
     rig.wait_for_status("first", "parked")

@@ -4,6 +4,7 @@ It imports libraries ahead of time, which is most of a worker's start, and waits
 it either loads a service and becomes its worker, or tries the service against its open runs.
 """
 
+import gc
 import importlib
 import os
 import sys
@@ -37,6 +38,7 @@ def main(descriptor: int) -> None:
     for name in _next_order(parent):
         with suppress(Exception):  # if the service still needs it, its import will say why
             importlib.import_module(name)
+    gc.freeze()  # or the collection with which a worker starts would go through them all
     while not isinstance(order := _next_order(parent), Serve):
         importlib.invalidate_caches()
         try:

@@ -12,15 +12,14 @@ class ParkedRuns:
 
     def __init__(self, target: str, flags: str) -> None:
         self._target, self._flags = target, flags
-        self._before: set[tuple[str, str]] | None = None
+        self._before: set[tuple[str, str]] = set()
 
     def forget(self) -> None:
         self._before = set()
 
     def report(self, service: str, checked: Checked) -> None:
         problems = {run: why for run, why in checked.problems.items() if why}
-        cause = "the code" if self._before is None else "this change"
-        before, self._before = self._before or set(), set(problems)
+        before, self._before = self._before, set(problems)
         if freed := before - problems.keys():
             say(f"{service}: no longer parked: {counted(len(freed), 'run')}")
         if still := before & problems.keys():
@@ -28,7 +27,7 @@ class ParkedRuns:
         if not (new := sorted(problems.keys() - before)):
             return
         total = counted(len(checked.problems), "open run")
-        say(f"{service}: {cause} parks {len(new):,} of {total}:")
+        say(f"{service}: the new code parks {len(new):,} of {total}:")
         for capability, run_id in new[:_MAX_LISTED]:
             say(f"  {capability} {run_id}: {shorten(problems[capability, run_id], _MAX_REASON)}")
         if len(new) > _MAX_LISTED:

@@ -4,12 +4,13 @@
 2. If that fails, the error is shown, and the old worker serves on.
 3. Otherwise the old worker is stopped, and only then does the candidate become the worker. Two at
    once would fight over the metrics port, and over whatever the service's lifespans open.
-4. Once it serves, another process replays the open runs, and the next spare is started. Neither
-   then competes with the new worker's start.
+4. Soon after it serves, another process replays the open runs, and the next spare is started.
+   Any earlier, they would take the cores from the new worker's start and its first answers.
 
 `step` never waits, so all services reload side by side.
 """
 
+import math
 import time
 from collections.abc import Mapping
 
@@ -26,6 +27,7 @@ from callmesh.launch import Restarts, worker_arguments
 _SIGNAL_SECONDS = 0.3
 # A worker that is killed keeps its partitions until its session times out, so it is a last resort.
 _STOP_SECONDS = 5.0
+_HEAD_START_SECONDS = 0.5
 
 
 class Reloader:
@@ -48,6 +50,7 @@ class Reloader:
         self._starting_since: float | None = None  # by the clock that heartbeats use
         self._stopping_since: float | None = None
         self._signalled_at = 0.0
+        self._follow_up_at = math.inf
         self._edited_at: float | None = None
         self._failure: Failed | None = None
 
@@ -137,6 +140,7 @@ class Reloader:
             say(f"{self._name} is now {loaded.service}: runs that are open under the old name wait")
             self._parked.forget()
         self._drop_checker()
+        self._follow_up_at = math.inf
         self._worker, self._candidate, self.loaded = candidate, None, loaded
         self._watch.clear()  # of the files that only earlier code used
         self._starting_since, self._failure = time.time(), None
@@ -161,16 +165,22 @@ class Reloader:
                 worker.child.terminate()
         elif self._starting_since and heartbeats.get(self._name, 0) > self._starting_since:
             self._on_serving()
+        elif time.monotonic() > self._follow_up_at:
+            self._follow_up()
 
     def _on_serving(self) -> None:
         if self._edited_at is not None and not (self._candidate or self._failure):
             say(f"{self._name}: reloaded in {time.monotonic() - self._edited_at:.1f} s")
             self._edited_at = None
         self._starting_since, self.has_served = None, True
-        self._start_spare()
         if self._reloads:
-            self._checker = Process(self._target, self._env)
-            self._checker.order(Check(self._target, self._name))
+            self._follow_up_at = time.monotonic() + _HEAD_START_SECONDS
+
+    def _follow_up(self) -> None:
+        self._follow_up_at = math.inf
+        self._start_spare()
+        self._checker = Process(self._target, self._env)
+        self._checker.order(Check(self._target, self._name))
 
     def _on_death(self, code: int, *, had_served: bool) -> None:
         ended = f"{self._name} ended with exit code {code}"
