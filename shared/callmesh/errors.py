@@ -20,6 +20,10 @@ class StepLost(TerminalError):
     """A finished step's big result is gone. Its call fails with the kind `blob`."""
 
 
+class ContinuesAsNew(BaseException):
+    """Not an `Exception`, so that a workflow's own handlers let it through."""
+
+
 class Unavailable(Exception):
     """Raised by an agent to be tried again in `retry_after` seconds.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
+from random import Random
 from typing import Any, NoReturn, Protocol
 
 from callmesh.capability import Capability
@@ -16,11 +17,13 @@ from callmesh.protocol.value_types import ValueType
 
 class RunningWorkflow(Protocol):
     request: Request
-    seed: str
     memory: dict[str, Any]
     usage: Usage
     is_long: bool
     queries: dict[str, Callable[[], Any]]
+
+    @property
+    def random(self) -> Random: ...
 
     @property
     def now(self) -> float: ...

@@ -122,7 +122,7 @@ class WorkflowContext:
 
     @cached_property
     def random(self) -> random.Random:
-        return random.Random(self._instance.seed)
+        return self._instance.random
 
     def uuid(self) -> uuid.UUID:
         return uuid.UUID(int=self.random.getrandbits(128), version=4)

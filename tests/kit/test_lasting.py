@@ -6,7 +6,10 @@ import pytest
 from pydantic import BaseModel
 
 from callmesh import CallFailed, Capability, Reserve, Service, Topic
+from callmesh.core.outside import new_query
+from callmesh.patterns import Saga
 from callmesh.protocol import limits
+from callmesh.protocol.messages import Reply
 from callmesh.testing import Mesh, Stalled
 from kit.parts import echo, flow, serving, slow
 
@@ -43,6 +46,10 @@ def rows(mesh, kind):
         for key, value in table.items()
         if key.startswith(kind)
     }
+
+
+def continuations(mesh):
+    return sum(event.kind == "continued" for event in mesh.events)
 
 
 async def kind_of(awaitable):
@@ -141,6 +148,42 @@ async def test_a_query_that_misbehaves_does_its_run_no_harm(misbehave, words):
         assert await run.result() is False
         assert not mesh.requests(echo)
         assert not [event for event in mesh.events if event.kind == "progress"]
+
+
+async def test_a_query_leaves_the_runs_chance_as_it_was():
+    async def workflow(ctx, _):
+        ctx.on_query("id", lambda: str(ctx.uuid()))
+        await ctx.receive("go")
+        return str(ctx.uuid())
+
+    async with Mesh(serving(workflow)) as mesh:
+        run = await mesh.start(flow, "x")
+        peeked = await run.query("id")
+        await run.signal("go")
+
+        assert await run.result() == peeked
+
+
+async def test_a_run_that_is_resumed_while_a_query_loads_its_input_keeps_its_timer(monkeypatch):
+    async def workflow(ctx, text):
+        ctx.on_query("size", lambda: len(text))
+        return await asyncio.sleep(100, "woke")
+
+    monkeypatch.setenv("CALLMESH_BLOBS", "memory")
+    async with Mesh(serving(workflow)) as mesh:
+        run = await mesh.start(flow, "x" * 2_000_000)
+        await mesh.advance(1)
+        await run.pause()
+        await mesh.advance(1)
+        host = mesh._workers["supervisor"].host
+        host.node.core.release(host.now)
+        host.cut_and_commit()
+        await mesh.restart(serving(workflow))
+        await mesh.advance(20)
+        run._send(new_query("flow", run.id, "size", run._answer_to()))
+        await run.resume()
+
+        assert await run.result() == "woke"
 
 
 # Signals with answers.
@@ -386,8 +429,7 @@ async def test_continuing_does_not_escape_a_cancellation_or_a_deadline(kind):
         try:
             await asyncio.sleep(3600)
         finally:
-            if text == "first":
-                ctx.continue_as_new("second")
+            ctx.continue_as_new(text)
 
     async with Mesh(serving(workflow)) as mesh:
         run = await mesh.start(flow, "first", timeout=60)
@@ -396,6 +438,123 @@ async def test_continuing_does_not_escape_a_cancellation_or_a_deadline(kind):
             await run.cancel()
 
         assert (await kind_of(run.result()))[0] == kind
+        assert not continuations(mesh)
+
+
+@in_every_mode
+async def test_a_task_that_nobody_awaits_can_continue_the_run(mode):
+    async def workflow(ctx, text):
+        async def daily():
+            await asyncio.sleep(86_400)
+            ctx.continue_as_new("second")
+
+        if text == "first":
+            task = asyncio.create_task(daily())
+            await ctx.receive("stop")
+            task.cancel()
+        return text
+
+    async with Mesh(serving(workflow), **mode) as mesh:
+        assert await mesh.call(flow, "first") == "second"
+
+
+@pytest.mark.parametrize("is_in_group", [False, True])
+async def test_continuing_undoes_no_saga(is_in_group):
+    async def workflow(ctx, text):
+        async def go_on():
+            ctx.continue_as_new("second")
+
+        if text == "first":
+            async with Saga(ctx) as saga, asyncio.TaskGroup() as group:
+                await saga.call(echo, "charge", undo=echo, undo_with=lambda _: "refund")
+                await (group.create_task(go_on()) if is_in_group else go_on())
+        return text
+
+    async with Mesh(serving(workflow)) as mesh:
+        mesh.replace(echo, slow(1))
+        assert await mesh.call(flow, "first") == "second"
+        assert mesh.requests(echo) == ["charge"]
+
+
+async def count_until_end(ctx, seen):
+    while not ctx.should_continue_as_new:
+        if await ctx.receive("text", str) == "end":
+            return seen
+        seen[0] += 1
+    return ctx.continue_as_new(seen)
+
+
+async def test_a_backlog_of_big_signals_is_worked_off():
+    async with Mesh(serving(count_until_end, tally)) as mesh:
+        run = await mesh.start(tally, [0])
+        await mesh.advance()
+        await run.pause()
+        for text in [*["x" * 850_000] * 45, "end"]:
+            await run.signal("text", text)
+        await mesh.advance()
+        await run.resume()
+
+        assert await run.result() == [45]
+        assert continuations(mesh) == 2
+
+
+async def test_signals_that_no_code_receives_end_as_dead_letters(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CARRIED_SIGNALS", 1100)
+    async with Mesh(serving(count_until_end, tally)) as mesh:
+        run = await mesh.start(tally, [0])
+        await mesh.advance()
+        for number in range(1103):
+            await run.signal(f"late-{number}", number)
+        for _ in range(10):
+            await run.ask("text", "a")
+
+        assert continuations(mesh) == 1
+        names = [letter.failure.message.split()[1] for letter in mesh.dead_letters]
+        assert names == ["late-0", "late-1", "late-2"]
+
+
+async def test_a_full_mailbox_lets_other_names_in(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_MAILBOX_SIGNALS", 100)
+    async with Mesh(serving(count_until_end, tally)) as mesh:
+        run = await mesh.start(tally, [0])
+        await mesh.advance()
+        for number in range(201):
+            await run.signal("misspelt", number)
+        await run.signal("text", "end")
+
+        assert await run.result() == [0]
+        assert [letter.failure.kind for letter in mesh.dead_letters].count("limit") == 1
+
+
+@pytest.mark.parametrize("where", ["before it began", "in its mailbox"])
+async def test_an_ask_that_has_not_reached_the_journal_hears_when_the_run_ends(where):
+    async def workflow(ctx, _):
+        await asyncio.sleep(60)
+
+    async with Mesh(serving(workflow)) as mesh:
+        delay, before = (600, 0) if where == "before it began" else (None, 100)
+        run = await mesh.start(flow, "x", delay=delay, timeout=30)
+        await mesh.advance()
+        for number in range(before):
+            await run.signal("go", number)
+        answer_to = run._answer_to()
+        await run._signal("go", None, answer_to)
+        await run.cancel()
+        replies = mesh._log.partition(mesh._log.topics.client_replies, answer_to.partition)
+
+        for seconds in 0, 3 * 86_400:
+            await mesh.advance(seconds)
+            assert [Reply.parse(reply.value).failure.kind for reply in replies] == ["ended"]
+
+
+async def test_an_old_keyed_run_gets_its_signals_without_dead_letters():
+    async with Mesh(serving(count_until_end, tally, key=lambda _: "k")) as mesh:
+        run = await mesh.start(tally, [0])
+        await mesh.advance(30 * 86_400)
+        for text in [*"a" * 150, "end"]:
+            await run.signal("text", text)
+
+        assert (await run.result(), mesh.dead_letters) == ([150], [])
 
 
 async def test_an_input_that_does_not_fit_is_refused_where_it_is_given():

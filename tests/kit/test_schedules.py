@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from pydantic import BaseModel, SecretStr, field_validator
 
 from callmesh import CallFailed, Capability, Service
 from callmesh.core.outside import new_command
@@ -228,10 +229,82 @@ async def test_a_command_that_cannot_be_carried_out_says_why(monkeypatch):
         assert "the input of flow" in await command(mesh, "add", "other", 7)
 
 
+async def test_a_schedule_whose_time_zone_this_machine_lacks_is_paused(monkeypatch):
+    async with Mesh(scheduled(cron="* * * * *", timezone="Asia/Tokyo")) as mesh:
+        job = await mesh.schedule("job")
+        monkeypatch.setattr("callmesh.protocol.schedule.ZoneInfo", {}.__getitem__)
+        await mesh.advance(100)
+
+        assert "no time zone 'Asia/Tokyo'" in await command(mesh, "resume")
+        assert job.next_at is None
+
+
+async def test_a_refusal_hides_the_inputs_secrets():
+    class Login(BaseModel):
+        token: SecretStr
+
+        @field_validator("token")
+        @classmethod
+        def refuse(cls, token):
+            raise ValueError(f"bad token {token.get_secret_value()}")
+
+    async def workflow(ctx, login):
+        return ""
+
+    async with Mesh(serving(workflow, Capability("flow", Login, str))) as mesh:
+        refusal = await command(mesh, "add", value={"token": "hunter2hunter2"})
+        assert refusal.endswith("bad token [secret]")
+
+
+@pytest.mark.parametrize("overlap", ["skip", "wait"])
+async def test_a_call_at_once_does_not_hide_a_tick_that_is_open(overlap):
+    async def workflow(ctx, _):
+        await asyncio.sleep(1 if "now" in ctx.run_id else 1000)
+
+    service = serving(workflow)
+    service.schedule("job", flow, "x", every=60, overlap=overlap)
+    async with Mesh(service) as mesh:
+        await mesh.advance(70)
+        await (await mesh.schedule("job")).run()
+        await mesh.advance(200)
+
+        assert len(started(mesh)) == 2
+
+
+@pytest.mark.parametrize("seconds", [0, 15], ids=["ended", "open"])
+async def test_a_tick_whose_id_someone_has_used_holds_up_no_other(seconds):
+    async with Mesh(scheduled(seconds, every=10, overlap="skip")) as mesh:
+        await mesh.start(flow, "x", id="job@2026-01-01T00:00:10Z")
+        await mesh.advance(25)
+
+        assert ticks(mesh) == [10, 20]
+
+
+async def test_a_tick_that_cannot_be_sent_holds_up_no_other():
+    async with Mesh(scheduled(every=10, overlap="skip")) as mesh:
+        mesh._log.missing_topics.add("callmesh.supervisor.requests")
+        await mesh.advance(15)
+        mesh._log.missing_topics.clear()
+        await mesh.advance(10)
+
+        assert ticks(mesh) == [20]
+        assert [letter.failure.kind for letter in mesh.dead_letters] == ["undeliverable"]
+
+
+@pytest.mark.parametrize("not_before", [0, 1.8e12])
+async def test_a_request_with_an_impossible_start_is_a_dead_letter(not_before):
+    request = {"v": 1, "type": "request", "capability": "flow", "call_id": "a", "input": "x"}
+    async with Mesh(scheduled()) as mesh:
+        mesh.produce("callmesh.supervisor.requests", request | {"not_before": not_before})
+        await mesh.advance()
+
+        assert ["not_before" in letter.failure.message for letter in mesh.dead_letters] == [True]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, "either every or cron"),
+        ({}, "^schedule job: a schedule needs either every or cron"),
         ({"every": 1, "cron": "* * * * *"}, "either every or cron"),
         ({"every": 0}, "every must be"),
         ({"every": float("nan")}, "every must be"),
@@ -243,6 +316,7 @@ async def test_a_command_that_cannot_be_carried_out_says_why(monkeypatch):
         ({"cron": "* * * * *", "timezone": "../etc"}, "no time zone"),
         ({"every": 1, "overlap": "never"}, "overlap"),
         ({"every": 1, "timeout": -1}, "timeout"),
+        ({"every": 1, "overlap": "skip", "missed": "all"}, "use 'wait'"),
     ],
 )
 def test_a_bad_schedule_is_refused_where_it_is_declared(options, words):

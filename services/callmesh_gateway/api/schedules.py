@@ -13,13 +13,12 @@ from callmesh.protocol.messages import ScheduleAction
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.priority import Priority
 from callmesh.protocol.rows import ScheduleRow
-from callmesh.protocol.schedule import Missed, Overlap, new_schedule
+from callmesh.protocol.schedule import Missed, Overlap, id_of_call_now, new_schedule
 from callmesh.views.schedules import (
     ScheduleView,
     after_commands,
     check_input,
     fitted_to,
-    id_of_call_now,
     refusal_of,
     the_one,
 )

@@ -14,13 +14,12 @@ from callmesh.kafka.inspector import Inspector
 from callmesh.protocol.messages import ScheduleAction, ScheduleCommand
 from callmesh.protocol.names import partition_of
 from callmesh.protocol.registry import Registration
-from callmesh.protocol.schedule import Schedule
+from callmesh.protocol.schedule import Schedule, id_of_call_now
 from callmesh.settings import Settings
 from callmesh.views.schedules import (
     ScheduleView,
     check_input,
     fitted_to,
-    id_of_call_now,
     refusal_of,
     the_one,
 )

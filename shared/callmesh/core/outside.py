@@ -194,7 +194,11 @@ def answer_in(reply: Outcome, capability: str, run_id: str, answer_type: Any) ->
     def read(_: ValueType[Any], given: Json, __: str) -> Any:
         return type_for(answer_type).read(given, "the run's answer")
 
-    return output_of(as_capability(capability), run_id, reply, read)
+    try:
+        return output_of(as_capability(capability), run_id, reply, read)
+    except CallFailed as failed:  # the run itself may be well
+        failed.args = (f"{capability} gave no answer ({failed.kind}): {failed.message}",)
+        raise
 
 
 def output_of(

@@ -71,7 +71,7 @@ class Committer:
         records += batch.events
         outside_replies, more_substitutes = self._outbox.sort(batch.outside_replies)
         substitutes += more_substitutes
-        records += [substitute.record for substitute in substitutes]
+        records += [record for substitute in substitutes for record in substitute.records]
         rows = batch.rows
         if self._cipher.is_on:
             seal = self._cipher.seal_value

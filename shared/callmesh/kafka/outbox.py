@@ -80,7 +80,7 @@ class Outbox:
 
     def _write_letter(self, reply: Record, why: str) -> None:
         """Outside any transaction: the reply's own has committed, and there may be no other."""
-        record, letter = self._substitute(reply, why)
+        record, letter, _ = self._substitute(reply, why)
 
         def on_report(error: object) -> None:
             if error is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, Unpack
 
 from callmesh import CallFailed, CallOptions, Capability, TerminalError, WorkflowContext
+from callmesh.errors import ContinuesAsNew
 from callmesh.patterns._steps import Named, name_of
 from callmesh.patterns._undoing import Undo, undo_all
 
@@ -30,10 +31,12 @@ class Saga:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._is_over = True
+        if isinstance(error, BaseExceptionGroup):
+            _, error = error.split(ContinuesAsNew)
         # GeneratorExit is only the run leaving memory, to be replayed later.
-        if error_type is not None and not issubclass(error_type, GeneratorExit):
+        if not isinstance(error, GeneratorExit | ContinuesAsNew | None):
             await self._ctx.uninterrupted(self._undo())
 
     async def call(

@@ -36,6 +36,9 @@ LONG_JOURNAL_BYTES = 16_000_000
 # Of one name, in a run's journal. Further ones wait in its mailbox.
 MAX_UNRECEIVED_SIGNALS = 100
 MAX_UNRECEIVED_BYTES = 1_000_000
+# Past either, a run that continues as new leaves its oldest unreceived signals as dead letters.
+MAX_CARRIED_SIGNALS = 5000
+MAX_CARRIED_BYTES = 16_000_000
 MAX_MAILBOX_SIGNALS = 1_000_000
 MAX_MAILBOX_BYTES = 1_000_000_000
 MAX_SCHEDULES = 10_000  # on one partition

@@ -50,6 +50,8 @@ from callmesh.protocol.steps import StepRow
 from callmesh.protocol.value_types import encode_untyped, holds_a_secret
 from callmesh.protocol.values import BadValue, Json, parse_value
 
+# Up to the year 5138, so that a time in milliseconds is refused.
+StartTime = Annotated[Time, Field(gt=0, le=1e11)]
 Status = Literal["completed", "failed", "cancelled"]
 RunState = Literal["running", "waiting", "held", "paused", "parked"]
 RunStatus = Literal[RunState, Status]
@@ -206,7 +208,7 @@ class Request(Attempted):
     erased: Literal[True] | None = field(default=None, description="Its values are gone")
     priority: Priority | None = None
     tenant: Key | None = field(default=None, description="Set by the service, from `fair_by`")
-    not_before: Time | None = field(default=None, description="It does not begin until then")
+    not_before: StartTime | None = field(default=None, description="It does not begin until then")
     schedule: Scheduled | None = None
     _json: Remembered = field(default=None, init=False)
 

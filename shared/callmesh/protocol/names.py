@@ -14,13 +14,14 @@ Changelog = Literal["state", "history"]
 LANES: tuple[Lane, ...] = ("requests", "replies", "control", "state")
 
 CAPABILITY_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}"
+# No dots, so that a topic's name splits in only one way.
+SERVICE_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,99}"
 TOPIC_PATTERN = r"[A-Za-z0-9_.-]{1,249}"
 
 _RULES = {
     "capability": (CAPABILITY_PATTERN, "128 letters, digits, '_', '-', '.' or ':'"),
     "schedule": (CAPABILITY_PATTERN, "128 letters, digits, '_', '-', '.' or ':'"),
-    # No dots, so that a topic's name splits in only one way.
-    "service": (r"[A-Za-z0-9_][A-Za-z0-9_-]{0,99}", "100 letters, digits, '_' or '-'"),
+    "service": (SERVICE_PATTERN, "100 letters, digits, '_' or '-'"),
     "queue": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", "64 letters, digits, '_', '-' or '.'"),
     "namespace": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", "100 letters, digits, '_', '-' or '.'"),
     "topic": (TOPIC_PATTERN, "249 letters, digits, '_', '-' or '.'"),

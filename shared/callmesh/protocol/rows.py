@@ -96,6 +96,7 @@ class WorkRow(Expiring):
     reply_to: list[ReplyAddress] = field(default_factory=list)
     traceparent: str | None = None
     accepted_at: Time
+    revised_at: Time | None = field(default=None, description="Of a retry, or the end of a delay")
     order: int = field(description="Order of acceptance on its partition")
     idle: bool = field(default=False, description="Its caller has been told that it only waits")
     idle_number: int | None = field(default=None, description="Of the last such message")
@@ -106,7 +107,7 @@ class WorkRow(Expiring):
     @property
     def tried_at(self) -> float:
         """When it was accepted, or last retried."""
-        return self.accepted_at
+        return self.revised_at or self.accepted_at
 
     def encode(self) -> bytes:
         self.data_key = self.request.data_key
@@ -145,7 +146,6 @@ class RunRow(WorkRow):
 
     type: Literal["run"] = "run"
     revision: int = 0
-    revised_at: Time | None = field(default=None, description="Of a retry, or the end of a delay")
     parked: str | None = field(
         default=None, description="Why the deployed code cannot go on with it"
     )
@@ -156,10 +156,9 @@ class RunRow(WorkRow):
     recalled: Turn | None = field(default=None, description="The try that its caller cancelled")
     failed_at: int | None = field(default=None, description="The entry that a retry goes back to")
     continued: int | None = field(default=None, description="How often it has continued as new")
-
-    @property
-    def tried_at(self) -> float:
-        return self.revised_at or self.accepted_at
+    carried: tuple[int, int] | None = field(
+        default=None, description="The entries and bytes of signals that its journal began with"
+    )
 
 
 @slotted
@@ -535,8 +534,12 @@ class ScheduleRow(Stored):
     forget_at: Time | None = field(default=None, description="Set once the code has dropped it")
 
     @property
+    def has_open_call(self) -> bool:
+        return self.last is not None and self.last.status is None
+
+    @property
     def waits_for_last_call(self) -> bool:
-        return self.schedule.overlap == "wait" and self.last is not None and not self.last.status
+        return self.schedule.overlap == "wait" and self.has_open_call
 
     @property
     def due_at(self) -> float | None:

@@ -9,7 +9,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import Field, StringConstraints, ValidationError, model_validator
 
 from callmesh.protocol.base import CapabilityName, Count, Part, Word
-from callmesh.protocol.names import CAPABILITY_PATTERN, check_name
+from callmesh.protocol.names import CAPABILITY_PATTERN, SERVICE_PATTERN, check_name
 from callmesh.protocol.priority import Priority
 from callmesh.protocol.secrets import SecretFields
 from callmesh.protocol.values import explain
@@ -104,8 +104,13 @@ def new_schedule(
         timetable = Timetable(every=every, cron=cron, timezone=timezone)
         schedule = Schedule(name=name, timetable=timetable, **fields)
     except ValidationError as error:
-        raise ValueError(f"schedule {name}: {explain(error)}") from None
+        why = explain(error).removeprefix("Value error, ")
+        raise ValueError(f"schedule {name}: {why}") from None
     timetable.check()
+    if schedule.missed == "all" and schedule.overlap == "skip":
+        raise ValueError(
+            f"schedule {name}: overlap 'skip' would drop all but the first missed tick: use 'wait'"
+        )
     return schedule
 
 
@@ -113,8 +118,13 @@ class Scheduled(Part):
     """The schedule that has made a call, and is told when it ends."""
 
     name: ScheduleName
-    service: Annotated[str, StringConstraints(max_length=100)]
+    service: Annotated[str, StringConstraints(pattern=f"^{SERVICE_PATTERN}$")]
     partition: Count
+
+
+def id_of_call_now(name: str, command_id: str) -> str:
+    """Of the call that a `run` command starts."""
+    return f"{name}@now-{command_id[:64]}"
 
 
 def time_text(seconds: float) -> str:

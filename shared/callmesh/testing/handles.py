@@ -16,6 +16,7 @@ from callmesh.protocol.messages import (
     ScheduleAction,
 )
 from callmesh.protocol.registry import Registration
+from callmesh.protocol.rows import row_key
 from callmesh.views.schedules import ScheduleView, all_schedules
 
 if TYPE_CHECKING:
@@ -123,7 +124,12 @@ class MeshHandle(Generic[Out]):
         self._send(PauseRun(capability=self._capability.name, call_id=self.id, paused=False))
 
     def _send(self, message: Addressed) -> None:
-        self._mesh._control(self._server.service, self._server.partition_for(self.id), message)
+        """To where its run is, as a client finds out for a run that has a key."""
+        key, service = row_key("run", self._capability.name, self.id), self._server.service
+        worker = self._mesh._workers.get(service)
+        parts = worker.host.table.partitions if worker else {}
+        homes = (number for number, part in parts.items() if part.get(key))
+        self._mesh._control(service, next(homes, self._server.partition_for(self.id)), message)
 
 
 class MeshSchedule:

@@ -174,8 +174,9 @@ class MemoryHost:
             if record.topic in self.log.missing_topics:
                 why = f"topic {record.topic} does not exist"
                 writer, number = (self.service.name, self._layout), len(self.log.in_order)
-                record, _ = substitute_for(record, why, *writer, self.now, number)
-            self.log.append([record])
+                self.log.append(substitute_for(record, why, *writer, self.now, number).records)
+            else:
+                self.log.append([record])
 
     def commit(self, transaction: Transaction) -> dict[Part, int]:
         """Returns the offsets just past its rows."""

@@ -131,8 +131,3 @@ def check_input(server: Registration, schedule: Schedule) -> None:
     except BadValue as error:
         secrets = secrets_in(schedule.input, server.secrets.input if server.secrets else [])
         raise BadValue(hide(str(error), secrets)) from None
-
-
-def id_of_call_now(name: str, command_id: str) -> str:
-    """Of the call that a `run` command starts, which is wanted before any worker has replied."""
-    return f"{name}@now-{command_id}"

@@ -183,7 +183,8 @@ class Jobs:
         if request.not_before is None or (request.deadline or math.inf) <= self._world.now:
             self.expire(job)
         else:
-            job.row.request, job.ready_since = replace(request, not_before=None), self._world.now
+            job.row.request = replace(request, not_before=None)
+            job.row.revised_at = job.ready_since = self._world.now
             self.save(job)
             self._enter(job)
 

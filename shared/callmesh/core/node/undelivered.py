@@ -6,6 +6,7 @@ after any failure. Everything else becomes a dead letter.
 
 from typing import NamedTuple
 
+from callmesh.core.serving.schedules import end_of_tick
 from callmesh.core.state.world import Layout
 from callmesh.protocol.headers import reply_address
 from callmesh.protocol.letters import DeadLetter, FailedCall
@@ -25,6 +26,11 @@ from callmesh.protocol.records import Record
 class Substitute(NamedTuple):
     record: Record
     letter: DeadLetter | None = None
+    to_schedule: Record | None = None  # or it would wait for ever for that tick's call to end
+
+    @property
+    def records(self) -> list[Record]:
+        return [self.record, self.to_schedule] if self.to_schedule else [self.record]
 
 
 def substitute_for(
@@ -56,8 +62,12 @@ def substitute_for(
         topic=record.topic,
         partition=record.partition,
     )
+    to_schedule = None
     if isinstance(message, Request):
+        if message.schedule and message.schedule.service == service:
+            to_schedule = end_of_tick(layout.topics, message, "failed")
         # A detached call. It was never sent, so a redrive makes it afresh, to whoever serves it.
         letter.call = FailedCall(call_id=message.call_id, root=message.root_id)
         letter.topic = letter.partition = None
-    return Substitute(letter.record(layout.topics.dlq, record, layout.max_letter_bytes), letter)
+    dead = letter.record(layout.topics.dlq, record, layout.max_letter_bytes)
+    return Substitute(dead, letter, to_schedule)

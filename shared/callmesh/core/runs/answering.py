@@ -23,7 +23,7 @@ def answer_query(parts: RunParts, driver: Driver, stepper: Stepper, query: Query
         if run.journal.has_undelivered:  # they came while it waited for the blob
             stepper.wake(run, None)
         else:
-            parts.weigh(run)
+            stepper.rest(run)
 
     if (run := parts.residency.load(row_key("run", query.capability, query.call_id))) is None:
         ended = Failure(kind="ended", message="the run has ended")

@@ -22,6 +22,8 @@ from callmesh.protocol.messages import (
 )
 from callmesh.protocol.records import Record
 
+_UNANSWERED = Failure(kind="ended", message="the run ended without answering")
+
 
 class Closing:
     """`begin` is given the run that is next on the key."""
@@ -72,8 +74,10 @@ class Closing:
         row.cancelling = row.request.not_before = None
         row.expires_at = self._world.now + self._world.layout.duplicate_window
         self._parts.requests.save_ended(run.key, row)
-        self._parts.requests.early.release(row.request)
-        self._parts.asks.give_up(row.request, "the run ended without answering")
+        self._parts.requests.early.release(row.request, _UNANSWERED)
+        self._parts.asks.give_up(row.request, _UNANSWERED)
+        if outcome.failure:
+            self._parts.mailboxes.refuse_asks(run.id, _UNANSWERED)
         give_up_at = row.expires_at if outcome.failure else self._world.now
         self._parts.mailboxes.give_up_at(run.id, give_up_at)
         memory_ttl = definition.memory_ttl if definition else DEFAULT_MEMORY_TTL

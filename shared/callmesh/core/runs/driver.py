@@ -236,7 +236,7 @@ class Driver:
             run.journal.replace_from(number, [timer, *later])
             return None
         entry.at = max(entry.at, instance.loop.now, not_before)
-        entry.is_long = run.journal.is_long or None
+        entry.is_long = run.is_long or None
         try:
             step = self._apply(instance, entry, run.row.revision)
         except BlobLost as error:

@@ -7,17 +7,22 @@ name that is crowded, as the run could have received them first anyway.
 
 import heapq
 from collections.abc import Collection, Iterator
+from itertools import islice
 
 from callmesh.core.runs.run import Run
+from callmesh.core.serving.asks import refuse
 from callmesh.core.serving.early import Early
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.commands import RunId
+from callmesh.core.workflow.journal import Journal
 from callmesh.protocol import limits
-from callmesh.protocol.messages import Signal
+from callmesh.protocol.messages import Failure, Signal
 from callmesh.protocol.rows import MailboxRow, MailRow, row_key
 from callmesh.protocol.values import OverLimit
 
 _MAX_NAMES = 100  # the signals of any further name go straight to the journal
+_FEW = 100
+_MAX_ASKS_REFUSED_AT_ONCE = 1000
 
 
 class Mailboxes:
@@ -25,18 +30,18 @@ class Mailboxes:
         self._state = state
         self._early = early
 
-    def check_room(self, run: Run) -> None:
+    def check_room(self, run: Run, name: str) -> None:
+        """A name that the run never receives must not shut out the others."""
         box = self._box_of(run.id)
-        if box and (
-            box.count >= limits.MAX_MAILBOX_SIGNALS or box.size >= limits.MAX_MAILBOX_BYTES
-        ):
+        if box is None or _count(box, name) < _FEW:
+            return
+        if box.count >= limits.MAX_MAILBOX_SIGNALS or box.size >= limits.MAX_MAILBOX_BYTES:
             raise OverLimit(f"{box.count:,} signals, of {box.size:,} bytes, wait for this run")
 
     def keep(self, run: Run, signal: Signal) -> bool:
         """False if it can go to the journal now."""
-        box, journal = self._box_of(run.id), run.journal
-        is_behind = journal.length - journal.delivered >= limits.MAX_UNRECEIVED_SIGNALS
-        if not (box or is_behind or signal.name in journal.crowded):
+        box = self._box_of(run.id)
+        if not (box or signal.name in run.journal.crowded or _is_behind(run.journal)):
             return False
         data_key = run.row.request.data_key
         box = box or MailboxRow(data_key=data_key, workflow=run.id[0], run_id=run.id[1])
@@ -65,6 +70,21 @@ class Mailboxes:
             box.give_up_at = when
             self._save(box)
 
+    def refuse_asks(self, run: RunId, failure: Failure) -> None:
+        """Their signals stay for a retry. Asks far back in the mailbox hear when it is given up."""
+        if (box := self._box_of(run)) is None:
+            return
+        oldest, size = heapq.merge(*(self._queue(box, name) for name in [*box.names])), 0
+        for _, key, mail in islice(oldest, _MAX_ASKS_REFUSED_AT_ONCE):
+            if (size := size + self._size_of(key)) > limits.MAX_CARRIED_BYTES:
+                break
+            if mail.signal.answer_to:
+                refuse(self._state.world, mail.signal, failure)
+                mail.signal.answer_to = None
+                box.size -= self._size_of(key)
+                box.size += self._state.put(key, mail)
+        self._save(box)
+
     def on_due(self, key: str) -> None:
         signals = self._take(self._state.read(key, MailboxRow), ())
         self._early.dead_letter(signals, "ended before it had room for it")
@@ -73,7 +93,7 @@ class Mailboxes:
         queues = (self._queue(box, name) for name in [*box.names] if name not in but_for)
         signals, size_before = [], box.size
         for _, key, mail in heapq.merge(*queues):
-            box.size -= len(self._state.table.get(key) or b"")
+            box.size -= self._size_of(key)
             self._state.delete(key)
             first, end = box.names[mail.signal.name]
             box.names[mail.signal.name] = first + 1, end
@@ -94,6 +114,9 @@ class Mailboxes:
                 box.names[name] = 0, 0
                 return
 
+    def _size_of(self, key: str) -> int:
+        return len(self._state.table.get(key) or b"")
+
     def _box_of(self, run: RunId) -> MailboxRow | None:
         is_any = "mailboxes" in self._state.table.state.tallies
         return self._state.get(row_key("mailbox", *run), MailboxRow) if is_any else None
@@ -104,6 +127,17 @@ class Mailboxes:
             self._state.put(key, box)
         else:
             self._state.delete(key)
+
+
+def _is_behind(journal: Journal) -> bool:
+    return (
+        journal.length - journal.delivered >= limits.MAX_UNRECEIVED_SIGNALS
+        or journal.undelivered_bytes >= limits.MAX_UNRECEIVED_BYTES
+    )
+
+
+def _count(box: MailboxRow, name: str) -> int:
+    return len(range(*box.names.get(name, (0, 0))))
 
 
 def _mail_key(box: MailboxRow, name: str, number: int) -> str:

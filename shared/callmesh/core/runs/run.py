@@ -7,6 +7,7 @@ from callmesh.core.state.traces import span_of_work
 from callmesh.core.workflow.journal import Journal
 from callmesh.core.workflow.run_blobs import Shelf
 from callmesh.protocol.lifecycles import RUN, RunMove, RunPhase
+from callmesh.protocol.limits import LONG_JOURNAL_BYTES, LONG_JOURNAL_ENTRIES
 from callmesh.protocol.rows import Line, RunRow
 
 
@@ -70,6 +71,15 @@ class Run:
     @property
     def halt(self) -> Literal["parked", "paused"] | None:
         return "parked" if self.row.parked else "paused" if self.row.paused else None
+
+    @property
+    def is_long(self) -> bool:
+        """What it has carried over does not count, as continuing again would not shed that."""
+        entries, size = self.row.carried or (0, 0)
+        return (
+            self.journal.delivered - entries >= LONG_JOURNAL_ENTRIES
+            or self.journal.size - size >= LONG_JOURNAL_BYTES
+        )
 
     @property
     def size(self) -> int:

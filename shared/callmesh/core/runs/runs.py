@@ -93,8 +93,17 @@ class Runs:
         )
         asks, self.mailboxes = Asks(state), Mailboxes(state, requests.early)
         self._parts = RunParts(
-            *(state, requests, calls, questions, keys, instances, room, shared.lines),
-            *(self._residency, asks, self.mailboxes),
+            state=state,
+            requests=requests,
+            calls=calls,
+            questions=questions,
+            keys=keys,
+            instances=instances,
+            room=room,
+            lines=shared.lines,
+            residency=self._residency,
+            asks=asks,
+            mailboxes=self.mailboxes,
         )
         self._driver = Driver(
             state.world, calls, questions, asks, self.detached, instances, self._is_above_suspicion
@@ -159,7 +168,7 @@ class Runs:
         if run is None:
             raise BadValue(f"run {signal.call_id} ended before signal {signal.name} reached it")
         if run.begun:
-            self.mailboxes.check_room(run)
+            self.mailboxes.check_room(run, signal.name)
             self._stepper.signal(run, signal)
         else:
             self._requests.early.keep(signal)
@@ -304,7 +313,7 @@ class Runs:
 
     def _set_deadlines(self, run: Run) -> None:
         self._stepper.set_deadline(run)
-        if when := run.row.request.not_before:
+        if (when := run.row.request.not_before) is not None:
             self._state.set_timer("not before", run.key, when, partial(self._end_delay, run))
 
     def _end_delay(self, run: Run) -> None:

@@ -73,7 +73,7 @@ class Stepper:
         if not run.open or run.begun or run.row.parked:
             return
         request = run.row.request
-        if run.row.paused or request.not_before or not self._parts.keys.is_first(run):
+        if run.row.paused or request.not_before is not None or not self._parts.keys.is_first(run):
             self._parts.weigh(run)
         elif request.deadline is not None and request.deadline <= self._world.now:
             self.on_deadline(run)
@@ -345,19 +345,26 @@ class Stepper:
         self._end_code(run, ending)
 
     def _end_code(self, run: Run, ending: Ending) -> None:
-        carried = None if ending.unreceived is None else signals_to_carry(run, ending.unreceived)
-        failure = None if carried is None else why_not_continue(run, carried)
-        if failure := failure or self._save_memory(run, ending):
-            outcome = Outcome(failure=failure, usage=ending.outcome.usage)
-            self.closing.finish(run, Ending(outcome, run.journal.delivered - 1))
-        elif carried is None:
-            self.closing.finish(run, ending)
+        if ending.unreceived is not None:
+            self._continue(run, ending, signals_to_carry(run, ending.unreceived))
+        elif failure := self._save_memory(run, ending):
+            self._fail_last_step(run, ending, failure)
         else:
-            continue_as_new(self._parts, run, ending, carried)
-            self.set_deadline(run)  # one that has passed must interrupt the new code too
-            self.rest(run)
-            # After a commit, or a run that does nothing else would take the whole worker.
-            self._world.after_commit(partial(self._go_on, run))
+            self.closing.finish(run, ending)
+
+    def _continue(self, run: Run, ending: Ending, carried: list[Signalled]) -> None:
+        failure = why_not_continue(run, carried, self._world.now)
+        if failure := failure or self._save_memory(run, ending):
+            self._fail_last_step(run, ending, failure)
+            return
+        continue_as_new(self._parts, run, ending, carried)
+        self.rest(run)
+        # After a commit, or a run that does nothing else would take the whole worker.
+        self._world.after_commit(partial(self._go_on, run))
+
+    def _fail_last_step(self, run: Run, ending: Ending, failure: Failure) -> None:
+        outcome = Outcome(failure=failure, usage=ending.outcome.usage)
+        self.closing.finish(run, Ending(outcome, run.journal.delivered - 1))
 
     def _save_memory(self, run: Run, ending: Ending) -> Failure | None:
         try:

@@ -25,11 +25,11 @@ class Asks:
             self._state.delete(_key(run, ask_id))
             respond(self._state.world, run.capability, run.data_key, row.answer_to, response)
 
-    def give_up(self, run: Request, why: str, but_for: frozenset[str] = frozenset()) -> None:
+    def give_up(self, run: Request, why: Failure, but_for: frozenset[str] = frozenset()) -> None:
         is_any_open = "asks" in self._state.table.state.tallies
         for key in self._state.keys_in(asks_of(run.capability, run.call_id)) if is_any_open else ():
             if (ask_id := self._state.read(key, AskRow).answer_to.id) not in but_for:
-                self.answer(run, ask_id, Failure(kind="ended", message=why))
+                self.answer(run, ask_id, why)
 
 
 def refuse(world: World, message: Signal | QueryRun, failure: Failure) -> None:

@@ -63,11 +63,13 @@ class Early:
             )
         self._put(_key(request), replace(row, actions=None))
 
-    def release(self, request: Request) -> None:
+    def release(self, request: Request, unanswered: Failure) -> None:
         """Its run has ended. What it never took is kept for a retry, as the run's own row is."""
         if row := self._kept_for(request):
             for signal in row.signals:
                 signal.copied = None  # this was the copy that counted
+                refuse(self._world, signal, unanswered)
+                signal.answer_to = None
             self._put(_key(request), row)
 
     def take_cancel(self, request: Request) -> Cancel | None:

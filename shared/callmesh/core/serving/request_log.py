@@ -7,9 +7,9 @@ Without that, every redelivery and every caller's retry would be new work.
 
 from dataclasses import dataclass, fields, replace
 
-from callmesh.core.outside import control_record
 from callmesh.core.serving.early import Early
 from callmesh.core.serving.ownership import Ownership
+from callmesh.core.serving.schedules import end_of_tick
 from callmesh.core.state.ages import Age
 from callmesh.core.state.carriers import Loose
 from callmesh.core.state.observations import Ended
@@ -27,11 +27,9 @@ from callmesh.protocol.messages import (
     Outcome,
     Reply,
     Request,
-    ScheduleCommand,
 )
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import JobRow, RunRow, WorkRow
-from callmesh.protocol.schedule import Scheduled
 
 # Someone chose these endings, so nobody needs to look into them.
 _CHOSEN = ("cancelled", "denied")
@@ -83,6 +81,9 @@ class RequestLog:
         if row.outcome is not None and row.outcome.failure is not None and later:
             return True
         self._world.count("repeated_requests", request.capability)
+        if request.schedule and not row.request.schedule:  # someone has used its tick's id
+            row.request = replace(row.request, schedule=request.schedule)
+            self._state.put(key, row)
         if row.outcome is not None:
             self.reply(row.request, row.outcome, [address] if address else [], row.traceparent)
             return False
@@ -160,8 +161,8 @@ class RequestLog:
         eager: bool = False,
         events: list[AgentEvent] | None = None,
     ) -> None:
-        if request.schedule is not None:
-            self._tell_schedule(request, request.schedule, outcome)
+        if ended := end_of_tick(self._world.topics, request, outcome.status):
+            self._world.effects.records.append(ended)
         if not addresses:
             return
         effects = self._world.effects
@@ -175,17 +176,6 @@ class RequestLog:
                 effects.outside_replies.append(record)
             else:
                 (effects.eager if eager else effects.records).append(record)
-
-    def _tell_schedule(self, request: Request, schedule: Scheduled, outcome: Outcome) -> None:
-        ended = ScheduleCommand(
-            capability=request.capability,
-            call_id=request.call_id,
-            name=schedule.name,
-            action="ended",
-            status=outcome.status,
-        )
-        record = control_record(self._world.topics, schedule.service, schedule.partition, ended)
-        self._world.effects.records.append(record)
 
     def _dead_letter(
         self, row: WorkRow, failure: Failure, failures: list[Failure], traceback: str | None

@@ -8,14 +8,14 @@ schedule's name and the tick's time.
 from functools import partial
 from urllib.parse import unquote
 
-from callmesh.core.outside import request_record
+from callmesh.core.outside import control_record, request_record
 from callmesh.core.state.batch import AT_ONCE
 from callmesh.core.state.observations import Notice
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.protocol.base import NEEDS_FORMAT_2
 from callmesh.protocol.limits import MAX_SCHEDULES
-from callmesh.protocol.messages import Request, ScheduleCommand
-from callmesh.protocol.names import partition_of
+from callmesh.protocol.messages import Request, ScheduleCommand, Status
+from callmesh.protocol.names import Topics, partition_of
 from callmesh.protocol.records import Record
 from callmesh.protocol.rows import LastCall, ScheduleRow, row_key
 from callmesh.protocol.schedule import (
@@ -23,8 +23,10 @@ from callmesh.protocol.schedule import (
     MISSED_AFTER_SECONDS,
     Schedule,
     Scheduled,
+    id_of_call_now,
     time_text,
 )
+from callmesh.protocol.secrets import hide, secrets_in
 from callmesh.protocol.values import BadValue, Json, OverLimit, check_value
 
 # In a rolling deploy, a partition can pass between old code and new several times.
@@ -75,10 +77,11 @@ class Schedules:
         elif command.action == "remove":
             self._state.delete(_key(command.name))
         elif command.action == "run":
-            return self._call(row, f"{command.name}@now-{command.call_id[:64]}")
+            return self._call(row, id_of_call_now(command.name, command.call_id))
         elif row.paused != (command.action == "pause"):
             row.paused = not row.paused
             if not row.paused:
+                _check_timetable(row.schedule)
                 self._move_past(row, self._world.now)
             self._save(row)
         return None
@@ -116,6 +119,7 @@ class Schedules:
         first = timetable.first_after(oldest, tick)
         if missed == "skip" or first is None or first <= now:
             return first
+        # No tick is due that is recent enough, so the latest missed one stands for them all.
         return max(timetable.last_before(first) or tick, tick)
 
     def _move_past(self, row: ScheduleRow, moment: float) -> None:
@@ -140,7 +144,8 @@ class Schedules:
             topic = world.topics.of(world.service.name, "requests")
             record = Record(topic, here, call_id.encode(), request.encode())
         world.effects.records.append(record)
-        row.last = LastCall(call_id=call_id, at=world.now)
+        if schedule.overlap == "allow" or not row.has_open_call:  # ticks go on waiting for that one
+            row.last = LastCall(call_id=call_id, at=world.now)
         self._save(row)
         return call_id
 
@@ -152,14 +157,15 @@ class Schedules:
             raise BadValue(f"the command to add {command.name} lacks that schedule")
         if is_new and self._state.table.state.count("schedules") >= MAX_SCHEDULES:
             raise OverLimit(f"its partition has {MAX_SCHEDULES:,} schedules, which is the limit")
-        try:
-            schedule.timetable.check()
-        except ValueError as error:
-            raise BadValue(str(error)) from None
+        _check_timetable(schedule)
         schedule.secrets = world.secret_fields_of(schedule.capability, schedule.secrets)
         check_value(schedule.input, f"the input of {schedule.capability}")
         if definition := world.service._definition(schedule.capability):
-            definition.capability._decode_input(Json.of(schedule.input))
+            try:
+                definition.capability._decode_input(Json.of(schedule.input))
+            except BadValue as error:
+                fields = schedule.secrets.input if schedule.secrets else []
+                raise type(error)(hide(str(error), secrets_in(schedule.input, fields))) from None
         return schedule
 
     def _set(self, schedule: Schedule, *, is_declared: bool) -> None:
@@ -181,6 +187,27 @@ class Schedules:
 
     def _save(self, row: ScheduleRow) -> None:
         self._state.put(_key(row.schedule.name), row)
+
+
+def end_of_tick(topics: Topics, request: Request, status: Status) -> Record | None:
+    """Tells the schedule that made this request, if one did."""
+    if (schedule := request.schedule) is None:
+        return None
+    ended = ScheduleCommand(
+        capability=request.capability,
+        call_id=request.call_id,
+        name=schedule.name,
+        action="ended",
+        status=status,
+    )
+    return control_record(topics, schedule.service, schedule.partition, ended)
+
+
+def _check_timetable(schedule: Schedule) -> None:
+    try:
+        schedule.timetable.check()
+    except ValueError as error:
+        raise BadValue(str(error)) from None
 
 
 def _key(name: str) -> str:

@@ -111,7 +111,7 @@ def _of_other_kinds(row: Row) -> list[str]:
         case MailboxRow():
             return ["#mailboxes", *_due(row.give_up_at)]
         case ScheduleRow():
-            return ["#schedules", *_due(row.due_at), *["declared -"] * row.declared]
+            return ["#schedules", *_due(row.due_at), *(["declared -"] if row.declared else [])]
     return []
 
 

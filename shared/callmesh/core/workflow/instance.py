@@ -12,7 +12,8 @@ from collections.abc import Callable, Coroutine, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from random import Random
 from typing import Any, NoReturn
 
 from pydantic import JsonValue
@@ -44,6 +45,7 @@ from callmesh.core.workflow.run_blobs import RunBlobs, as_given
 from callmesh.core.workflow.run_values import FIRST_RULES, RULES, RULES_WITH_BLOBS, RunValues
 from callmesh.core.workflow.signals import Signals
 from callmesh.definitions import Topic, WorkflowDefinition
+from callmesh.errors import ContinuesAsNew
 from callmesh.protocol import limits
 from callmesh.protocol.any_size import write_any_size
 from callmesh.protocol.base import Usage, add_usage
@@ -93,10 +95,6 @@ class NoTimerDue(Exception):
     """The journal says that a timer fired, and this code has set none for that time."""
 
 
-class _ContinuesAsNew(BaseException):
-    """Not an `Exception`, so that a workflow's own handlers let it through."""
-
-
 class Instance:
     def __init__(self, definition: WorkflowDefinition, row: RunRow, *, has_store: bool) -> None:
         self.request = row.request
@@ -133,6 +131,7 @@ class Instance:
         self._signals = Signals()
         self._answers: list[tuple[str, Response | Failure]] = []
         self._next_input: Json | None = None
+        self._continuer: asyncio.Task[Any] | None = None
         self._continues = self._is_queried = False
         self._kept: defaultdict[str, deque[Kept]] = defaultdict(deque)
         self._interruption: tuple[int, Failure] | None = None
@@ -162,17 +161,22 @@ class Instance:
         misreadings, secrets = self._values.take_misreadings(), self._values.secrets
         self.blobs.end_step()
         answers, self._answers = self._answers, []
+        wake_at, crowded = self.loop.next_timer(), [*self._signals.crowded]
         return Step(
-            *(commands, notes, self.loop.next_timer(), ending, misreadings, secrets, self._rules),
-            *(answers, [*self._signals.crowded]),
+            commands, notes, wake_at, ending, misreadings, secrets, self._rules, answers, crowded
         )
 
     def query(self, name: str | None) -> Response | Failure:
-        self._is_queried = True
+        self._is_queried, chance = True, self.random.getstate()
         try:
             return run_query(self.queries, name, self._values.secrets)
         finally:
             self._is_queried = False
+            self.random.setstate(chance)
+
+    @cached_property
+    def random(self) -> Random:
+        return Random(self.seed)
 
     @property
     def entries(self) -> int:
@@ -360,8 +364,8 @@ class Instance:
         takes, what = self._definition.capability._input, self._definition.capability._the_input
         valid = takes.validate(value, what)
         written = self._values.write(takes, valid, what, partial(takes.write, valid, what, value))
-        self._next_input = self._for_journal(written)
-        raise _ContinuesAsNew
+        self._next_input, self._continuer = self._for_journal(written), asyncio.current_task()
+        raise ContinuesAsNew
 
     async def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Any:
         context = copy_context()
@@ -527,8 +531,8 @@ class Instance:
     async def _run(self) -> Json:
         capability = self._definition.capability
         try:
-            output = await self._definition.handler(WorkflowContext(self), self._take_input())
-        except* _ContinuesAsNew:  # a task group may have wrapped it
+            output = await self._handle()
+        except* ContinuesAsNew:  # a task group may have wrapped it
             self._continues = True
         if self._continues and self._next_input:
             return self._next_input
@@ -541,6 +545,13 @@ class Instance:
             write = partial(gives.write, valid, what, output)
         return self._for_journal(self._values.write(gives, valid, what, write))
 
+    async def _handle(self) -> Any:
+        try:
+            return await self._definition.handler(WorkflowContext(self), self._take_input())
+        except asyncio.CancelledError:
+            if not self._continues:
+                raise
+
     def _take_input(self) -> Any:
         capability, big_start, self._big_start = self._definition.capability, self._big_start, None
         given = as_given(big_start[0]) if big_start else self.request.input_json
@@ -548,7 +559,17 @@ class Instance:
 
     # The end.
 
+    def _continue_for(self, task: asyncio.Task[Any]) -> None:
+        """If nothing has awaited the task, its wish would otherwise go unheard."""
+        self._continuer = None
+        main, is_unheard = self._main, task._log_traceback
+        if main and not main.done() and is_unheard and isinstance(task.exception(), ContinuesAsNew):
+            self._continues = True
+            self.loop.turn(main.cancel)
+
     def _wind_up(self) -> Ending | None:
+        if self._continuer and self._continuer.done():
+            self._continue_for(self._continuer)
         if self._main is None or not self._main.done():
             return None
         if self._main_ended_at is None:

@@ -10,8 +10,6 @@ from functools import partial
 from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.commands import Step
 from callmesh.protocol.limits import (
-    LONG_JOURNAL_BYTES,
-    LONG_JOURNAL_ENTRIES,
     MAX_JOURNAL_BYTES,
     MAX_JOURNAL_ENTRIES,
 )
@@ -84,8 +82,9 @@ class Journal:
         return not self.has_undelivered or self._last_at < self.wake_at
 
     @property
-    def is_long(self) -> bool:
-        return self.delivered >= LONG_JOURNAL_ENTRIES or self.size >= LONG_JOURNAL_BYTES
+    def undelivered_bytes(self) -> int:
+        keys = (entry_key(self._run_key, n) for n in range(self.delivered, self.length))
+        return sum(len(self._state.table.get(key) or b"") for key in keys)
 
     def is_interrupted(self) -> bool:
         return any(isinstance(entry.cause, Interrupted) for entry in self.read(0, self.length))
