@@ -10,6 +10,7 @@ import pytest
 
 from callmesh import CallFailed, Capability, Service, Topic
 from callmesh.core.state.position import Position
+from callmesh.core.state.turns import Holds, Share, Turns
 from callmesh.testing import Mesh
 from kit.parts import echo, flow, serving, slow
 
@@ -394,6 +395,18 @@ async def test_calls_inherit_their_runs_priority():
             "child": "high",
             "grandchild": "high",
         }
+
+
+def test_a_share_that_is_released_while_another_is_being_served_keeps_its_turn():
+    holds, held, other = Holds(), Share("held"), Share("other")
+    turns = Turns("work", holds)
+    turns.add(held)
+    turns.add(other)
+    assert turns.first(lambda share: share == held) == other
+    holds.release("work", "held")  # as when a look for room finds its line on disk empty
+    turns.note_served(other)
+
+    assert turns.first() == held
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -110,9 +110,10 @@ class Turns:
         return None
 
     def note_served(self, share: Share) -> None:
-        """For the one that `first` has just given."""
-        self._now = max(self._now, heapq.heappop(self._heap)[0])
-        self._push(share, self._now + _STRIDES[share.priority])
+        """For one that `first` has given. Another may have been put back ahead of it since."""
+        if place := self._places.get(share):
+            self._now = max(self._now, place[0])
+            self._push(share, self._now + _STRIDES[share.priority])
 
     def put_back(self, share: Share) -> None:
         """Its turn had come when it was set aside."""
