@@ -69,6 +69,10 @@ class Unopened:
         workflow = self._world.service._newest(capability)
         return workflow is not None and workflow.key is not None
 
+    def _awaits_history(self, capability: str) -> bool:
+        """A request taken now would be deferred, and so go behind later ones of its key."""
+        return self._state.table.is_reading("history") and self._is_keyed(capability)
+
     def _go_on_soon(self, capability: str) -> None:
         if not self._is_dropped:
             self._state.set_timer("unopened", capability, AT_ONCE, partial(self._go_on, capability))
@@ -76,7 +80,7 @@ class Unopened:
     def _go_on(self, capability: str) -> None:
         asker, transfers = (self, capability), self._world.transfers
         first = self._state.table.state.first(unopened_for(capability))
-        if first is None or transfers.has(asker):
+        if first is None or transfers.has(asker) or self._awaits_history(capability):
             return
         request = self._state.read(first.key, DeferredRow).message
         if not (isinstance(request, Request) and is_reference(request.input)):
@@ -114,7 +118,9 @@ class Unopened:
     def _take(
         self, capability: str, key: str, read: ReadInput, copy: Transferred | None = None
     ) -> None:
-        if not self._is_dropped and (row := self._state.get(key, DeferredRow)):
+        if self._is_dropped or self._awaits_history(capability):
+            return
+        if row := self._state.get(key, DeferredRow):
             self._state.delete(key)
             request = row.message
             if isinstance(copy, BlobRef) and isinstance(request, Request) and not request.erased:
