@@ -114,8 +114,9 @@ class Timetables:
         elif action == "add":
             state.exists = True
         elif action == "run":
-            state.last_call = reply["output"]
-            self._called.add(state.last_call)
+            # Ticks wait for it only if no other call was open. That is certain only of the first.
+            state.last_call = state.last_call or reply["output"]
+            self._called.add(reply["output"])
         elif action == "pause":
             state.is_paused, state.last_tick = True, None
         else:
