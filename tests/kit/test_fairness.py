@@ -9,8 +9,10 @@ from itertools import pairwise
 import pytest
 
 from callmesh import CallFailed, Capability, Service, Topic
+from callmesh.core.node.node import Node
 from callmesh.core.state.position import Position
 from callmesh.core.state.turns import Holds, Share, Turns
+from callmesh.protocol.records import Record
 from callmesh.testing import Mesh
 from kit.parts import echo, flow, serving, slow
 
@@ -204,6 +206,17 @@ async def test_a_big_input_has_its_tenant_and_keeps_its_place_on_its_key(monkeyp
 
 
 @every_kind
+async def test_tenants_at_their_limit_keep_to_their_turns(kind):
+    async with Desk(kind, places=4, fair_by=tenant_of, tenant_concurrency=2) as desk:
+        await desk.send(*many("a", 100), *many("c", 100), priority="high")
+        await desk.mesh.advance(2.5)
+        await desk.send("b-0")
+        await desk.mesh.advance(100)
+
+        assert desk.order.index("b-0") < 30
+
+
+@pytest.mark.parametrize("kind", ["agent", "workflow"])
 async def test_a_tenant_keeps_to_its_concurrency_and_holds_up_nobody(kind):
     async with Desk(kind, places=10, fair_by=tenant_of, tenant_concurrency=2) as desk:
         await desk.send(*many("a", 600), *many("b", 4))
@@ -357,6 +370,102 @@ async def test_an_urgent_call_goes_next(kind):
         await desk.mesh.advance(10)
 
         assert desk.order.index("u-0") <= 4
+
+
+async def test_an_urgent_call_to_a_keyed_workflow_passes_other_keys():
+    async with Desk("workflow", key=lambda text: text) as desk:
+        await desk.send(*many("n", 300))
+        await desk.mesh.advance(2.5)
+        await desk.send("u-0", priority="urgent")
+        await desk.mesh.advance(400)
+
+        assert (desk.order.index("u-0"), len(desk.order)) == (3, 301)
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+@pytest.mark.parametrize("key", [None, lambda text: text], ids=["unkeyed", "keyed"])
+async def test_a_call_that_waits_in_kafka_can_be_cancelled_and_paused(key, is_restarted):
+    async with Desk("workflow", {"duplicate_window": 5}, fair_by=tenant_of, key=key) as desk:
+        await desk.send(*many("a", 30))
+        cancelled, paused = [await desk.mesh.start(work, text) for text in ("a-x", "a-y")]
+        await desk.mesh.advance(1)
+        await cancelled.cancel()
+        await paused.pause()
+        if is_restarted:
+            desk.restart()
+        await desk.mesh.advance(3)
+        assert (cancelled.status, paused.status) == ("cancelled", "paused")
+
+        await desk.mesh.advance(100)
+        assert set(desk.order) == set(many("a", 30))
+
+
+async def test_sleepers_that_wake_from_disk_let_another_tenant_in():
+    async def workflow(ctx, text):
+        await asyncio.sleep(10 * (tenant_of(text) == "a"))
+        return await ctx.call(echo, text)
+
+    service, mesh = Service("desk", max_active_runs=1), Mesh(always_replay=True)
+    service.workflow(work, fair_by=tenant_of)(workflow)
+    async with mesh:
+        mesh.replace(echo, slow(1))
+        await mesh.restart(service)
+        for text in many("a", 100):
+            await mesh.start(work, text)
+        await mesh.advance(15.5)
+        await mesh.call(work, "b-0")
+
+        assert mesh.requests(echo).index("b-0") < 12
+
+
+async def test_a_neighbour_without_fair_by_does_not_always_go_first():
+    began = []
+
+    async def note(ctx, text):
+        began.append(text)
+        return text
+
+    service = Service("desk")
+    service.workflow(work, fair_by=tenant_of)(note)
+    service.workflow(flow)(note)
+    async with Mesh(service) as mesh:
+        for text in many("plain", 300):
+            await mesh.start(flow, text)
+        await mesh.call(work, "fair-0")
+
+        assert began.index("fair-0") < 3
+
+
+async def test_a_key_on_two_partitions_keeps_the_ranges_within_their_bound(monkeypatch):
+    lengths, cut = [], Node.cut
+
+    def measure(node, now):
+        transaction = cut(node, now)
+        lengths.extend(map(len, transaction.ahead.values()))
+        return transaction
+
+    monkeypatch.setattr(Node, "cut", measure)
+
+    async def put(partition, texts):
+        log.append(Record("in", partition, None, json.dumps(text).encode()) for text in texts)
+        await desk.mesh.advance(0.01)
+
+    options = {"tenant_rate": "1/min", "key": lambda text: "a" if text[0] == "a" else text}
+    async with Desk("records", places=10, fair_by=tenant_of, **options) as desk:
+        log = desk.mesh._log
+        await put(1, [f"{tenant}-{n}" for n in range(4000) for tenant in "ac"])
+        await put(0, ["a-last", *(text for n in range(2000) for text in (f"d-{n}", f"b{n}-0"))])
+
+        assert 0 < max(lengths) < 4000
+
+
+async def test_a_worker_warns_when_two_workflows_read_the_topic_that_should_take_turns(caplog):
+    desk = Desk("records", fair_by=tenant_of)
+    desk.service.workflow(flow, input=IN)(desk._call)
+    async with desk:
+        await desk.mesh.advance()
+
+    assert "several workflows read in" in caplog.text
 
 
 async def test_a_workflow_gives_its_records_their_priority():

@@ -6,7 +6,8 @@ whatever room it has. That costs far less than writing them to its lines on disk
 back, so a worker can look past a long backlog at once.
 
 A record goes to disk after all if it must make way: when too many wait here, when the ranges that
-have been taken ahead would not fit in a commit, or to take its turn among those on disk already.
+have been taken ahead would not fit in a commit, to take its turn among those on disk already, or
+because a cancellation, a pause or a signal waits for it.
 """
 
 from collections import Counter
@@ -18,11 +19,11 @@ from callmesh.core.node.read_ahead import ReadAhead, Unread
 from callmesh.core.node.sorting import Group, Sorter
 from callmesh.core.serving.lines import Lines
 from callmesh.core.state.position import Position
-from callmesh.core.state.turns import Share
+from callmesh.core.state.turns import COMMON, Share
 from callmesh.core.state.world import World
 from callmesh.definitions import WorkflowDefinition
 from callmesh.protocol.records import Record
-from callmesh.protocol.rows import Line
+from callmesh.protocol.rows import Line, row_key
 
 # Records that are passed on, and have yet to begin: of one share, and of one capability.
 _MAX_PASSED_ON_EACH = 512
@@ -47,7 +48,7 @@ class NewWork:
         # Since the last cut, by capability.
         self._passed_on: Counter[tuple[str, Share]] = Counter()
         self._passed_on_in_all: Counter[str] = Counter()
-        self._has_made_way = False
+        world.on_early_message = self._hurry
         self.clear()
 
     def clear(self) -> None:
@@ -60,16 +61,29 @@ class NewWork:
         self._chosen: dict[str, Unread] = {}
 
     def put(self, record: Record, position: Position) -> None:
-        self.topics[record.topic].put(record, self._sorter.sort(record), position)
+        how = self._sorter.sort(record)
+        self.topics[record.topic].put(record, how, position)
+        if how.call_id is not None and self._has_early_message(record, how.capability, how.call_id):
+            self._hurry(how.capability, how.call_id)
+
+    def _has_early_message(self, record: Record, capability: str, call_id: str) -> bool:
+        table = self._world.table.partitions.get(record.partition or 0)
+        if table is None or "early" not in table.state.tallies:
+            return False
+        return table.get(row_key("early", capability, call_id)) is not None
+
+    def _hurry(self, capability: str, call_id: str) -> None:
+        self.topics[self._requests_topic].hurry(capability, call_id)
 
     def choose(self, topic: str) -> Unread | None:
         """It gives the same one until that has been taken."""
         queue = self.topics[topic]
         if topic in self._chosen or not queue or self._backpressure.is_stopped(topic):
             return self._chosen.get(topic)
-        if (unread := queue.next_in_order() or self._by_turn(topic, queue)) is None:
+        unread = queue.next_in_order() or queue.next_hurried() or self._by_turn(topic, queue)
+        if unread is None:
             return None
-        self._chosen[topic] = queue.next_on_key(unread)
+        self._chosen[topic] = queue.first_before(unread)
         return self._chosen[topic]
 
     def on_taken(self, unread: Unread) -> None:
@@ -95,14 +109,13 @@ class NewWork:
     def _by_turn(self, topic: str, queue: ReadAhead) -> Unread | None:
         if not queue.has_groups:
             return self._next_plain(topic, queue)
-        self._has_made_way = queue.crowded and not self._has_made_way
-        if self._has_made_way:
+        queue.has_made_way = queue.crowded and not queue.has_made_way
+        if queue.has_made_way:
             return queue.oldest()
-        if unread := self._next_plain(topic, queue):
-            return unread
-        for group in [*queue.groups]:
-            if unread := self._next_of(group, queue):
-                queue.groups[group] = queue.groups.pop(group)
+        for _ in range(len(queue.turns)):
+            group = queue.turns[0]
+            queue.turns.rotate(-1)
+            if unread := self._next_of(group, queue) if group else self._next_plain(topic, queue):
                 return unread
         return queue.oldest() if queue.crowded else None
 
@@ -113,9 +126,10 @@ class NewWork:
             queue.plain.note_served(unread)
             return unread
         for share in _RAISED:
-            name = first.sorted.capability if (first := queue.plain.first_of(share)) else ""
-            if first and self._is_long_on_disk(name) and not self._is_on_disk(name, share):
-                return first
+            if first := queue.plain.first_of(share):
+                name = first.sorted.capability
+                if self._is_long_on_disk(name) and not self._is_on_disk(name, share):
+                    return first
         return None
 
     def _next_of(self, group: Group, topic: ReadAhead) -> Unread | None:
@@ -123,9 +137,10 @@ class NewWork:
         if group.is_passed_on:
             is_held = partial(self._has_passed_on_enough, name)
             unread = queue.first(is_held) if queue and self._can_pass_on(name) else None
-        elif (unread := queue.first(partial(self._is_held, name))) and not self._can_begin(name):
-            is_raised = unread.sorted.share.is_raised and self._lines.count_shares(name) > 0
-            unread = unread if is_raised or self._is_long_on_disk(name) else None
+        else:
+            unread = queue.first(partial(self._is_held, name))
+            if unread and not (self._can_begin(name) or self._must_go_to_disk(unread)):
+                return None
         if unread:
             queue.note_served(unread)
         return unread
@@ -136,8 +151,16 @@ class NewWork:
             lines.is_shut(capability, self._line_of(capability)) or lines.has_next(capability)
         )
 
+    def _must_go_to_disk(self, unread: Unread) -> bool:
+        """Or it would wait here for all that is there."""
+        name = unread.sorted.capability
+        is_raised = unread.sorted.share.is_raised and self._lines.count_shares(name) > 0
+        return is_raised or self._is_long_on_disk(name)
+
     def _is_long_on_disk(self, capability: str) -> bool:
         """If not, each share there has one turn to come, which the others wait for here."""
+        if self._lines.has_any(capability, "woken", COMMON):  # sleepers, which nobody counts
+            return True
         return self._backpressure.queued[capability] > self._lines.count_shares(capability) > 0
 
     def _is_held(self, capability: str, share: Share) -> bool:

@@ -1,7 +1,7 @@
 """One topic's records of new work that are polled but not yet taken. They are still in Kafka.
 
 They can be taken in any order, since `position.py` has which have been. But the runs of one key
-begin in the order of their records, so `next_on_key` must be asked before any is taken.
+begin in the order of their records, so `first_before` must be asked before any is taken.
 """
 
 from collections import OrderedDict, deque
@@ -38,12 +38,16 @@ class ReadAhead:
     def __init__(self, world: World, *, has_groups: bool) -> None:
         self.has_groups = has_groups
         self.crowded = False
+        self.has_made_way = False  # on its last turn
+        self.turns: deque[Group | None] = deque([None])  # None is for the plain ones
         self.plain: FairQueue[Unread] = FairQueue("", world.holds)
         self.groups: dict[Group, FairQueue[Unread]] = {}
         self._world = world
         self._partitions: dict[Place, _Partition] = {}
         self._keys: dict[tuple[Group | None, str], deque[Unread]] = {}
         self._in_order: dict[_Partition, None] = {}  # those that may have to go in order for now
+        self._by_id: dict[tuple[str, str], Unread] = {}
+        self._hurried: dict[Unread, None] = {}
         self._count = self._bytes = 0
         self._most = HIGH_RECORDS, HIGH_BYTES
         if has_groups:
@@ -64,9 +68,11 @@ class ReadAhead:
         self.queue_of(how.group).add(unread, how.share)
         if how.key is not None:
             self._keys.setdefault((how.group, how.key), deque()).append(unread)
-        if how.hides_key:
+        if how.call_id is not None:
+            self._by_id.setdefault((how.capability, how.call_id), unread)
+        if how.goes_in_order:
             partition.in_order_to, self._in_order[partition] = record.offset + 1, None
-        if how.share != COMMON and not self.has_groups:
+        if (how.share != COMMON or how.goes_in_order) and not self.has_groups:
             self._look_further()
         self._count, self._bytes = self._count + 1, self._bytes + len(record.value or b"")
         self.crowded |= self._count >= self._most[0] or self._bytes >= self._most[1]
@@ -76,11 +82,24 @@ class ReadAhead:
             return self.plain
         if group not in self.groups:
             self.groups[group] = FairQueue(group.capability, self._world.holds)
+            self.turns.append(group)
         return self.groups[group]
 
-    def next_on_key(self, unread: Unread) -> Unread:
-        how = unread.sorted
-        return unread if how.key is None else self._keys[how.group, how.key][0]
+    def hurry(self, capability: str, call_id: str) -> None:
+        if unread := self._by_id.get((capability, call_id)):
+            self._hurried[unread] = None
+
+    def next_hurried(self) -> Unread | None:
+        return next(iter(self._hurried), None)
+
+    def first_before(self, unread: Unread) -> Unread:
+        """It, or else a record that must go before it. Each step leads to one polled earlier."""
+        while (key := unread.sorted.key) is not None:
+            if (first := self._keys[unread.sorted.group, key][0]) is unread:
+                break
+            partition = self._partitions[first.record.place]
+            unread = next(iter(partition.waiting)) if self._is_ragged(partition) else first
+        return unread
 
     def next_in_order(self) -> Unread | None:
         """Of a partition where none may be taken ahead just now."""
@@ -107,6 +126,9 @@ class ReadAhead:
         partition = self._partitions[record.place]
         del partition.waiting[unread]
         self.queue_of(how.group).discard(unread)
+        if how.call_id is not None:
+            self._by_id.pop((how.capability, how.call_id), None)
+            self._hurried.pop(unread, None)
         if how.key is not None:
             self._keys[how.group, how.key].popleft()
             if not self._keys[how.group, how.key]:

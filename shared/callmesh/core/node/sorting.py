@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from callmesh.core.serving.shares import fill_in_share, lacks_share
+from callmesh.core.state.observations import Notice
 from callmesh.core.state.turns import COMMON, Share, share_of
 from callmesh.core.state.world import World
 from callmesh.definitions import Definition, WorkflowDefinition
@@ -31,7 +32,10 @@ class Sorted(NamedTuple):
     share: Share = COMMON
     capability: str = ""  # if it is known
     key: str | None = None  # it must not overtake an earlier record with this key
-    hides_key: bool = False  # so it can neither overtake nor be overtaken
+    goes_in_order: bool = (
+        False  # its key is unknown, so it and all before it are taken as they came
+    )
+    call_id: str | None = None
 
 
 PLAIN = Sorted()
@@ -47,6 +51,13 @@ class Sorter:
             topic: each[0] if len(each) == 1 and each[0].takes_turns else None
             for topic, each in readers.items()
         }
+        for topic, each in readers.items():
+            if self._inputs[topic] is None and any(workflow.takes_turns for workflow in each):
+                text = (
+                    f"several workflows read {topic}, so its backlog is read in order, whatever "
+                    "their fair_by and priority: give each a service of its own"
+                )
+                world.effects.warnings.append(Notice(text))
 
     def has_groups(self, topic: str) -> bool:
         return self._is_on and bool(self._inputs.get(topic, self._takes_turns))
@@ -78,13 +89,13 @@ class Sorter:
         if request.not_before and not is_keyed:
             return PLAIN
         if definition is None or name not in self._takes_turns:
-            # Its key's earlier requests are among the plain ones, where nobody has looked for them.
-            return (
-                PLAIN if is_keyed else Sorted(None, Share(None, share_of(request).priority), name)
-            )
+            share = Share(None, share_of(request).priority)
+            # Nobody has looked for its key's earlier requests, so it can pass others only on disk.
+            return Sorted(goes_in_order=share.is_raised) if is_keyed else Sorted(None, share, name)
         lacks_key = is_keyed and request.key is None
         if is_reference(request.input) or not (lacks_key or lacks_share(definition, request)):
-            return Sorted(Group(name, lacks_key), share_of(request), name, request.key, lacks_key)
+            group, share = Group(name, lacks_key), share_of(request)
+            return Sorted(group, share, name, request.key, lacks_key, request.call_id)
         value = definition.capability._decode_input(request.input_json)
         return self._by_value(definition, request, value, is_passed_on=lacks_key)
 
@@ -95,4 +106,6 @@ class Sorter:
         fill_in_share(self._world, definition, request, value)
         if is_passed_on and isinstance(definition, WorkflowDefinition):
             key = definition.key_of(value)
-        return Sorted(Group(name, is_passed_on), share_of(request), name, key)
+        return Sorted(
+            Group(name, is_passed_on), share_of(request), name, key, call_id=request.call_id or None
+        )

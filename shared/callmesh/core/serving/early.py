@@ -49,6 +49,7 @@ class Early:
         elif row.cancel is None or _reach(message) > _reach(row.cancel):
             row.cancel = message
         self._put(key, row)
+        self._world.on_early_message(message.capability, message.call_id)
 
     def acknowledge(self, request: Request) -> None:
         """Its work has been accepted. Until now, nobody could say what the commands would meet."""
@@ -96,6 +97,8 @@ class Early:
         if row is None:
             return []
         self._state.delete(_key(request))
+        for signal in row.signals:
+            signal.copied = None  # this is the copy that counts, so its asker hears of a refusal
         return row.signals
 
     def _kept_for(self, work: Addressed) -> EarlyRow | None:

@@ -109,16 +109,10 @@ class Lines:
     def place_for(self, capability: str, line: Line, share: Share) -> str | None:
         """For `Dormancy.share`. Past a bound, further shares wait with the common one."""
         ready = self._ready.get(capability, {}).get(line)
-        is_crowded = ready and len(ready.partitions) >= self._world.layout.max_shares
+        shares = ready.partitions if ready else {}
+        has_room = share in shares or len(shares) < self._world.layout.max_shares
         # One that is held would come to the front of the common share again and again.
-        if (
-            is_crowded
-            and ready
-            and share not in ready.partitions
-            and not self.gate.is_held(capability, line, share)
-        ):
-            return None
-        return None if share == COMMON else share.text
+        return share.text_if_own if has_room or self.gate.is_held(capability, line, share) else None
 
     @property
     def has_any_ready(self) -> bool:
@@ -162,7 +156,7 @@ class Lines:
         for capability, lines in self._ready.items():
             for line, ready in lines.items():
                 for share, partitions in ready.partitions.items():
-                    index = line_index(line, capability, None if share == COMMON else share.text)
+                    index = line_index(line, capability, share.text_if_own)
                     for source in filter(None, map(self._sources.get, partitions)):
                         entries = source.state.table.state.from_first(index)
                         yield capability, line, share, [*islice(entries, most_each)]
@@ -192,7 +186,7 @@ class Lines:
     def _first_of(self, capability: str, line: Line, share: Share) -> _Next | None:
         """Forgets the share if it has none."""
         partitions = self._ready[capability][line].partitions[share]
-        index, firsts = line_index(line, capability, None if share == COMMON else share.text), []
+        index, firsts = line_index(line, capability, share.text_if_own), []
         for partition in list(partitions):
             source = self._sources.get(partition)
             entry = source and source.state.table.state.first(index)

@@ -30,7 +30,7 @@ class Tenants:
     def is_limited(
         self, capability: str, tenant: str | None, now: float, *, is_start: bool = True
     ) -> bool:
-        """A run that only wakes is no start, and does not count towards a rate."""
+        """If its rate is the cause, a timer releases it. A run that only wakes is no start."""
         if tenant is None or (limits := self._limits.get(capability)) is None:
             return False
         name = capability, tenant
@@ -41,11 +41,13 @@ class Tenants:
         self._timers.set((None, "tenant rate", name), when, partial(self._holds.release, *name))
         return True
 
-    def note_start(self, capability: str, tenant: str | None, now: float, share: float) -> None:
-        """`share` is this worker's part of the service's partitions, and so of the rate."""
+    def note_start(
+        self, capability: str, tenant: str | None, now: float, owned_part: float
+    ) -> None:
+        """A worker has the same part of the rate as it has of the service's partitions."""
         limits = self._limits.get(capability)
         if tenant is not None and limits and limits.starts_per_second:
-            name, rate = (capability, tenant), limits.starts_per_second * share
+            name, rate = (capability, tenant), limits.starts_per_second * owned_part
             when = self._next_starts[name] = next_start_after(
                 self._next_starts.get(name), now, rate
             )

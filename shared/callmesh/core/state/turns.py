@@ -37,6 +37,10 @@ class Share(NamedTuple):
     def text(self) -> str:
         return self.priority + ("" if self.tenant is None else f"/{quote(self.tenant, safe='')}")
 
+    @property
+    def text_if_own(self) -> str | None:
+        return None if self == COMMON else self.text
+
     @classmethod
     def parse(cls, text: str) -> "Share":
         priority, has_tenant, tenant = text.partition("/")
@@ -86,15 +90,17 @@ class Turns:
         self._holds = holds
         self._now = 0
         self._numbers = itertools.count()
-        self._places: dict[Share, tuple[int, int, Share] | None] = {}  # None while it is held
+        self._places: dict[Share, tuple[int, int, Share]] = {}
+        self._held: dict[Share, int] = {}  # and when each was due
         self._heap: list[tuple[int, int, Share]] = []
 
     def add(self, share: Share) -> None:
-        if share not in self._places:
+        if share not in self._places and share not in self._held:
             self._push(share, self._now + _STRIDES[share.priority])
 
     def remove(self, share: Share) -> None:
-        if self._places.pop(share) is None:
+        if self._places.pop(share, None) is None:
+            del self._held[share]
             self._holds.discard(self, share)
 
     def first(self, is_held: IsHeld | None = None) -> Share | None:
@@ -104,7 +110,7 @@ class Turns:
             if self._places.get(share) is heap[0]:
                 if is_held is None or not is_held(share):
                     return share
-                self._places[share] = None
+                self._held[share] = self._places.pop(share)[0]
                 self._holds.add(self, share)
             heapq.heappop(heap)
         return None
@@ -116,14 +122,14 @@ class Turns:
             self._push(share, self._now + _STRIDES[share.priority])
 
     def put_back(self, share: Share) -> None:
-        """Its turn had come when it was set aside."""
-        self._push(share, self._now)
+        """No sooner than it was due, or a share that is often held would always go first."""
+        self._push(share, max(self._now, self._held.pop(share)))
 
     def _push(self, share: Share, due: int) -> None:
         place = self._places[share] = due, next(self._numbers), share
         heapq.heappush(self._heap, place)
         if len(self._heap) > 2 * len(self._places) + _SLACK:
-            self._heap[:] = sorted(filter(None, self._places.values()))
+            self._heap[:] = sorted(self._places.values())
 
 
 class FairQueue(Generic[T]):

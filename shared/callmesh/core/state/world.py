@@ -108,6 +108,8 @@ class World:
         # For what goes on while the worker has no partition, or its batch is full.
         self.handler_timers = Timers()
         self.holds = Holds()
+        # With a capability and a call's id, whose request may be waiting for its turn in Kafka.
+        self.on_early_message: Callable[[str, str], None] = lambda *_: None
         self.tenants = Tenants(service, self.timers, self.holds)
         self.effects = Effects()
         self.ages = Ages()
