@@ -166,9 +166,14 @@ def test_data_outlives_every_kind_of_kill_until_a_clean_start(rig, project):
 
     dev = start()
     start_held_runs(rig, "kept")
-    for second in spawn("flow:service"), spawn("flow:service", "--clean"):
-        assert second.wait(60) == 2
-        assert "another `callmesh dev`" in second.log_tail()
+    second = spawn("flow:service", "--clean")
+    assert second.wait(60) == 2
+    assert "another `callmesh dev`" in second.log_tail()
+    for flags, words in ((), "Using the broker"), ((f"--port={free_port()}",), "nothing is kept"):
+        second = spawn("tools:service", *flags)
+        rig.wait_for_log(second, "Ready.")
+        assert words in second.log_tail()
+        second.stop(60)
 
     kill_below(dev, "callmesh.cli.dev.child")
     rig.wait_for_log(dev, "starting it again", times=2)

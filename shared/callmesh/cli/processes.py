@@ -146,7 +146,7 @@ def dev(
             f"--metrics-port must leave a port for each of {len(targets)} workers"
         )
     with Launcher(settings, say) as launcher:
-        kept = start_broker(launcher, targets, port, data_dir, clean=clean)
+        kept = start_broker(launcher, port, data_dir, clean=clean)
         blobs = launcher.keep_blobs_locally(kept)
         with Workers(launcher, targets, (metrics_host, metrics_port), reloads=reload) as workers:
             workers.start()

@@ -1,8 +1,6 @@
 """Chooses the broker of `callmesh dev`, and the folder in which its data is kept."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from callmesh.cli.output import say
@@ -12,33 +10,30 @@ from callmesh.local import data_dir as folders
 
 _DEFAULT = Path(".callmesh")
 _STORES = "state"
-_TARGETS = "dev-targets.txt"
 _NOT_OURS = "--clean empties only a broker that `callmesh dev` starts"
 
 
-def start_broker(
-    launcher: Launcher, targets: Sequence[str], port: int, chosen: Path | None, *, clean: bool
-) -> Path | None:
+def start_broker(launcher: Launcher, port: int, chosen: Path | None, *, clean: bool) -> Path | None:
     """Starts one, unless one is named or already listens. Returns the folder that is kept."""
     if launcher.settings.brokers_given:
         if clean:
             raise SetupError(f"{_NOT_OURS}: name no broker, or choose a new --namespace")
         return None
     folder = chosen or _DEFAULT
-    names = [f"{launcher.settings.namespace} {target}" for target in targets]
     # First, as this waits for the broker of a killed `dev`, which listens a little longer.
     is_taken = folders.is_in_use(folder)
-    joins = chosen is None and is_listening(port)
-    if is_taken and (clean or not joins or {*names} & _served_from(folder)):
+    if is_taken and (clean or chosen):
         raise SetupError(
             f"another `callmesh dev` or broker is using {folder.absolute()}: stop it, "
             "or give this one its own --data-dir and --port"
         )
     if clean and is_listening(port):
         raise SetupError(f"{_NOT_OURS}, and port {port} is in use: stop what listens there")
-    if joins or (chosen is None and not folder.exists() and not os.access(".", os.W_OK)):
-        if not joins:
-            say(f"{Path.cwd()} is read-only, so nothing is kept: choose a --data-dir")
+    is_read_only = not folder.exists() and not os.access(".", os.W_OK)
+    if chosen is None and (is_listening(port) or is_taken or is_read_only):
+        if not is_listening(port):
+            why = "is in use" if is_taken else "cannot be made"
+            say(f"{folder.absolute()} {why}, so nothing is kept: choose a --data-dir")
         launcher.start_broker(port)
         return None
 
@@ -49,14 +44,6 @@ def start_broker(
     else:
         say(f"Starting clean. Data is kept in {folder}.")
     launcher.start_broker(port, folder, stores=folder.absolute() / _STORES)
-    (folder / _TARGETS).write_text("\n".join(names))
     if chosen is None:
         (folder / ".gitignore").write_text("*\n")
     return folder
-
-
-def _served_from(folder: Path) -> set[str]:
-    """A second `dev` may add other services to the broker of the first."""
-    with suppress(OSError):
-        return set((folder / _TARGETS).read_text().splitlines())
-    return set()
