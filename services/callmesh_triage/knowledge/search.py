@@ -1,5 +1,6 @@
 """Ranks articles by meaning (embeddings), wording (BM25) and, if given, the ticket's category."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +14,8 @@ from callmesh_triage.common.index import article_keys, heading_key, passage_keys
 from callmesh_triage.common.mail import gist
 from callmesh_triage.common.text import pieces, slug, terms, without_targets
 from callmesh_triage.knowledge.passages import Choice
+
+logging.getLogger("bm25s").setLevel(logging.NOTSET)  # its import sets DEBUG
 
 MAX_HITS = 4
 MAX_QUESTIONS_PER_HIT = 2

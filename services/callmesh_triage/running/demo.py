@@ -61,7 +61,9 @@ class DemoReport(Report):
         click.echo(
             f"  {command} triage up                                      tickets from a topic"
         )
-        click.echo(f"  {command} dev examples.hello:tools examples.hello:supervisor")
+        click.echo(
+            f"  {command} new my-agent                                   an agent of your own"
+        )
 
 
 def _follow(case: _Case, launcher: Launcher) -> None:
