@@ -15,9 +15,9 @@ ATTEMPT_SECONDS = 0.9
 TURN_SECONDS = 0.05
 
 
-def ask(host, text, capability=work):
+def ask(host, text, capability=work, delay=None):
     log = host.log
-    request = new_request(capability, text, text, None, None, log.now)
+    request = new_request(capability, text, text, None, None, log.now, delay=delay)
     log.append([request_record(log.topics, host.directory.find(capability.name), request, None)])
 
 
@@ -247,3 +247,15 @@ def test_a_suspect_run_is_not_blamed_when_its_worker_lets_go_before_its_turn():
         host.cut_and_commit()
     begun_by(take_over(service, log, "last"))
     assert endings(log) == {"innocent": None}
+
+
+def test_a_call_that_was_put_off_is_found_out_if_it_kills_its_workers():
+    service, log = tools(), MemoryLog("test", 1)
+    host = take_over(service, log, "first")
+    ask(host, "deadly", delay=2)
+    deaths = 0
+    while deaths < 10 and begun_by(host, 60):
+        deaths += 1
+        host = take_over(service, log, f"after {deaths}")
+
+    assert endings(log) == {"deadly": "crashed"}

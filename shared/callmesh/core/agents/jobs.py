@@ -155,10 +155,10 @@ class Jobs:
             self._close(job, Outcome(failure=denial))
         else:
             # Or a crash could lose the approval of something that has been done.
-            self._world.after_commit(partial(self._enter_approved, job))
+            self._world.after_commit(partial(self._enter_if_open, job))
         return True
 
-    def _enter_approved(self, job: Job) -> None:
+    def _enter_if_open(self, job: Job) -> None:
         if self.open.get(job.key) is job:
             job.ready_since = self._world.now
             self._enter(job)
@@ -186,7 +186,8 @@ class Jobs:
             job.row.request = replace(request, not_before=None)
             job.row.revised_at = job.ready_since = self._world.now
             self.save(job)
-            self._enter(job)
+            # Or the next owner would find it still put off, and count no death against it.
+            self._world.after_commit(partial(self._enter_if_open, job))
 
     def on_history_read(self) -> None:
         for job in [job for job in self.open.values() if not job.is_local]:
