@@ -27,7 +27,7 @@ def mark_sources_as_if_in_order(monkeypatch):
 
 
 def let_a_key_be_overtaken(monkeypatch):
-    monkeypatch.setattr(ReadAhead, "next_on_key", lambda _, unread: unread)
+    monkeypatch.setattr(ReadAhead, "first_before", lambda _, unread: unread)
 
 
 def limit_no_tenant(monkeypatch):
