@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from callmesh import CallFailed, Capability, Service, Topic
+from callmesh import CallFailed, Capability, Retry, Service, Topic
 from callmesh.core.node.node import Node
 from callmesh.core.state.position import Position
 from callmesh.core.state.turns import Holds, Share, Turns
@@ -535,3 +535,25 @@ def test_a_position_has_just_what_was_taken_and_survives_its_text(seed):
         assert [offset for offset in offsets if not position.has_taken(offset)] == waiting
         assert len(position.ahead) <= position.most_characters
     assert (position.offset, position.ahead) == (offsets[-1] + 1, "")
+
+
+async def test_a_redriven_call_whose_steps_are_in_its_worker_still_has_its_tenant():
+    service, places = Service("desk"), []
+
+    @service.agent(work, fair_by=tenant_of, tenant_concurrency=1)
+    async def act(ctx, text):
+        await ctx.step("first", lambda: asyncio.sleep(0))
+        places.append(dict(mesh._workers["desk"].host.core._world.tenants.running))
+        return text if len(places) > 1 else 1 / 0
+
+    @service.workflow(flow)
+    async def run(ctx, text):
+        return await ctx.call(work, text, retry=Retry(attempts=1, on_exhausted="hold"))
+
+    async with Mesh(service) as mesh:
+        await mesh.start(flow, "a-0")
+        await mesh.advance(1)
+        mesh.redrive(*mesh.dead_letters)
+        await mesh.advance(1)
+
+    assert places == [{("work", "a"): 1}] * 2

@@ -73,6 +73,7 @@ class LocalJobs:
             return None
         steps_are = call.steps and call.steps.get(name)
         if agent.is_part_of_run or steps_are == "here":
+            self._has_share(agent, request)  # which fills in a tenant that a redrive has cleared
             return agent
         is_own = server.service == self._world.service.name and server.kind == "agent"
         if steps_are or not is_own or not self._has_share(agent, request):
