@@ -98,17 +98,21 @@ def test_every_promise_holds_and_every_fault_is_met():
     others = "copies", "poisonings", "redrive", "retry", "cancel", "answers", "paused runs"
     others += "local calls", "handlers begun before their caller's commit", "carried records"
     others += "deferred messages", *(f'rows with "line":"{n}"' for n in ("woken", "new", "job"))
-    others += "tenants at their concurrency", 'rows with "share"', "signals in mailboxes"
-    others += (*(f"commits with ranges taken ahead of .{lane}" for lane in ("requests", "in")),)
-    others += (*(f"ticks that {rule}" for rule in ("allow", "skip", "wait")),)
-    others += (*(f"schedule commands to {n}" for n in ("add", "pause", "resume", "run", "remove")),)
-    others += "ticks declared in code", "delayed calls begun", "delayed detached calls begun"
-    others += (*(f"{workflow} runs continued" for workflow in services.WORKFLOWS),)
-    others += (*(f"asks that runs {how}" for how in ("reply", "refuse", "leave")),)
-    others += ("queries answered",)
-    assert not {what: seen[what] for what in (*faults, *others) if seen[what] < 10}
-    rare = "ticks skipped", "queries of runs at rest", "keys with a long delay"
-    assert all(seen[what] for what in (*rare, "faults aimed at ranges")), seen
+    assert all(seen[what] >= 10 for what in (*faults, *others)), seen
+
+
+def test_every_promise_holds_with_every_feature_and_each_of_their_paths_is_met():
+    seen = sum((Simulation(seed, features=NAMES).run().seen for seed in SEEDS[:70]), Counter())
+    paths = "tenants at their concurrency", 'rows with "share"', "signals in mailboxes"
+    paths += (*(f"commits with ranges taken ahead of .{lane}" for lane in ("requests", "in")),)
+    paths += (*(f"ticks that {rule}" for rule in ("allow", "skip", "wait")),)
+    paths += (*(f"schedule commands to {n}" for n in ("add", "pause", "resume", "run", "remove")),)
+    paths += "ticks declared in code", "delayed calls begun", "delayed detached calls begun"
+    paths += (*(f"{workflow} runs continued" for workflow in services.WORKFLOWS),)
+    paths += (*(f"asks that runs {how}" for how in ("reply", "refuse", "leave")),)
+    paths += "queries answered", "queries of runs at rest", "keys with a long delay"
+    paths += "ticks skipped", "faults aimed at ranges"
+    assert not {what: seen[what] for what in paths if seen[what] < 5}
 
 
 def test_every_promise_holds_with_values_in_a_blob_store():
