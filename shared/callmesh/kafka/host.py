@@ -46,6 +46,9 @@ _RELAY_SECONDS = 0.05  # how long an early handler's events wait for its outcome
 _LEAST_ALARM_SECONDS = 0.002
 # Steps between turns of the event loop. Each phase of a commit waits for a turn.
 _SLICE = 32
+# While polls bring a backlog that takes turns, they get most of the loop: any record may be next.
+_SLICE_WHILE_READING_AHEAD = 1
+_BACKLOG_RECORDS, _BACKLOG_SECONDS = 200, 0.05
 # So little history is read before serving, which spares the first messages their deferral.
 _SHORT_HISTORY_RECORDS = 20_000
 _TEND_SECONDS = 2.0
@@ -95,6 +98,7 @@ class Host:
         self._input_stage = InputStage(connection, self._on_ready, fail)
         self._started: list[Draft] = []  # they go out together, with the next turn's effects
         self._pump_scheduled = False
+        self._reads_ahead_until = 0.0
         self._pumped_at, self._stall_seconds = time.time(), connection.clients.session_seconds / 2
         self._eager = Receipt()  # those sent since the last cut
         self._commit_due = asyncio.Event()
@@ -139,6 +143,10 @@ class Host:
                 continue
             except Exception as error:
                 self.fail(error)
+
+    def note_poll(self, records: list[Record]) -> None:
+        if len(records) >= _BACKLOG_RECORDS and self.node.takes_turns(records[-1].topic):
+            self._reads_ahead_until = time.time() + _BACKLOG_SECONDS
 
     def on_polled(self, at_end: Iterable[Place]) -> None:
         self.node.on_read_to_end(at_end)
@@ -329,7 +337,9 @@ class Host:
             # By the time of day, which unlike the monotonic clock goes on while a machine sleeps.
             if self._pumped_at - pumped_at > self._stall_seconds:
                 self.core.on_stalled(time.time())
-            has_more = self.node.take_turn(time.time(), _SLICE)
+            is_reading_ahead = self._pumped_at < self._reads_ahead_until
+            steps = _SLICE_WHILE_READING_AHEAD if is_reading_ahead else _SLICE
+            has_more = self.node.take_turn(time.time(), steps)
             self._carry_out()  # first, so that handlers and a commit go ahead of the next turn
             if has_more:
                 self.wake()

@@ -109,6 +109,7 @@ class Consumer(base.Consumer):
                 return
             if polled.messages:
                 records = list(map(record_of, polled.messages))
+                host.note_poll(records)
                 await self._hand_over(await host.storage_work.opened(records))
             if polled.messages or polled.at_end:
                 host.on_polled(polled.at_end)

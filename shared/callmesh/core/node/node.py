@@ -150,6 +150,9 @@ class Node:
         """If not, the host must stop polling altogether."""
         return not self._open_work.crowded
 
+    def takes_turns(self, topic: str) -> bool:
+        return topic in self._new_work.topics and self._new_work.topics[topic].has_groups
+
     def is_paused(self, topic: str) -> bool:
         return topic in self._new_work.topics and self._new_work.topics[topic].crowded
 
