@@ -63,7 +63,6 @@ async def measure(launcher: Launcher, signals: int, *, kills: bool) -> list[floa
     sizes: list[float] = []
     async with client_of(launcher) as client:
         run, began = await client.start(count, Progress(last=signals + 1)), time.monotonic()
-        await run.query("taken")
 
         async def send() -> None:
             for first in range(0, signals, _AT_ONCE):

@@ -9,7 +9,7 @@ from callmesh import CallFailed, Capability, Reserve, Service, Topic
 from callmesh.core.outside import new_query
 from callmesh.patterns import Saga
 from callmesh.protocol import limits
-from callmesh.protocol.messages import Reply
+from callmesh.protocol.messages import Reply, Signal
 from callmesh.testing import Mesh, Stalled
 from kit.parts import echo, flow, serving, slow
 
@@ -545,6 +545,29 @@ async def test_an_ask_that_has_not_reached_the_journal_hears_when_the_run_ends(w
         for seconds in 0, 3 * 86_400:
             await mesh.advance(seconds)
             assert [Reply.parse(reply.value).failure.kind for reply in replies] == ["ended"]
+
+
+@in_every_mode
+@pytest.mark.parametrize("delay", [None, 3 * 86_400], ids=["unread", "put off"])
+async def test_a_flood_that_comes_before_the_run_begins_is_kept_in_order(mode, delay):
+    async with Mesh(counter(every=100), **mode) as mesh:
+        run = await mesh.start(tally, [], delay=delay)
+        for number in [*range(1, 121), 0]:
+            await run.signal("add", number)
+
+        assert (await run.result(), mesh.dead_letters) == ([*range(1, 121)], [])
+
+
+async def test_a_flood_for_a_run_that_never_comes_becomes_dead_letters():
+    async with Mesh(counter()) as mesh:
+        for number in range(120):
+            signal = Signal(capability="tally", call_id="absent", name="add", value=number)
+            mesh._control("supervisor", 0, signal)
+        await mesh.advance(86_000)
+        assert not mesh.dead_letters
+
+        await mesh.advance(1000)
+        assert (len(mesh.dead_letters), rows(mesh, ("mail", "early"))) == (120, {})
 
 
 async def test_an_old_keyed_run_gets_its_signals_without_dead_letters():

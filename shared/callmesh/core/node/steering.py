@@ -54,7 +54,10 @@ class Steerer:
                 raise BadValue(f"an answer to a signal {NEEDS_FORMAT_2}")
         if isinstance(message, Signal | PauseRun) and is_for_an_agent:
             raise BadValue(f"{message.capability} is an agent, and takes no signals or pauses")
-        if row is None and isinstance(message, Cancel | Signal | PauseRun):
+        if row is None and isinstance(message, Signal):
+            self._runs.mailboxes.keep_early(message, tag, is_accepted=False)
+            return
+        if row is None and isinstance(message, Cancel | PauseRun):
             self._early.keep(message, tag)
             return
         refusal = _why_needless(message, row) if tag else None

@@ -3,6 +3,8 @@
 Without this, a sender that is faster than the run would fill its journal, and each new start would
 copy the whole backlog. Signals of one name always keep their order. Those of other names pass a
 name that is crowded, as the run could have received them first anyway.
+
+A run that has not begun gets a mailbox too, once its early row is full.
 """
 
 import heapq
@@ -16,6 +18,7 @@ from callmesh.core.state.partition_state import PartitionState
 from callmesh.core.workflow.commands import RunId
 from callmesh.core.workflow.journal import Journal
 from callmesh.protocol import limits
+from callmesh.protocol.audit import ActionTag
 from callmesh.protocol.messages import Failure, Signal
 from callmesh.protocol.rows import MailboxRow, MailRow, row_key
 from callmesh.protocol.values import OverLimit
@@ -30,9 +33,9 @@ class Mailboxes:
         self._state = state
         self._early = early
 
-    def check_room(self, run: Run, name: str) -> None:
+    def check_room(self, run: RunId, name: str) -> None:
         """A name that the run never receives must not shut out the others."""
-        box = self._box_of(run.id)
+        box = self._box_of(run)
         if box is None or _count(box, name) < _FEW:
             return
         if box.count >= limits.MAX_MAILBOX_SIGNALS or box.size >= limits.MAX_MAILBOX_BYTES:
@@ -48,12 +51,39 @@ class Mailboxes:
         has_no_place = signal.name not in box.names and len(box.names) >= _MAX_NAMES
         if has_no_place or not self._state.world.table.has_history:
             return False
+        self._add(box, signal, data_key)
+        self._save(box)
+        return True
+
+    def keep_early(self, signal: Signal, tag: ActionTag | None, *, is_accepted: bool) -> None:
+        """For a run that has not begun, and whose request may be unread."""
+        world, run = self._state.world, (signal.capability, signal.call_id)
+        if (box := self._box_of(run)) is None:
+            try:
+                self._early.keep(signal, tag)
+                return
+            except OverLimit:
+                # Every partition has a copy, and a resize could not tell their mailboxes apart.
+                if (signal.copied and not is_accepted) or not world.table.has_history:
+                    raise
+        self.check_room(run, signal.name)
+        box = box or MailboxRow(data_key=signal.data_key, workflow=run[0], run_id=run[1])
+        signals = [*self._early.signals_for(signal), signal]
+        if len({*box.names, *(each.name for each in signals)}) > _MAX_NAMES:
+            raise OverLimit(f"signals of {_MAX_NAMES} names already wait for this run to start")
+        self._early.forget_signals(signal)
+        for each in signals:
+            each.copied = None
+            self._add(box, each, each.data_key)
+        box.give_up_at = None if is_accepted else world.now + world.layout.duplicate_window
+        self._save(box)
+        world.acknowledge(tag)
+
+    def _add(self, box: MailboxRow, signal: Signal, data_key: str | None) -> None:
         first, end = box.names.get(signal.name, (0, 0))
         mail = MailRow(data_key=data_key, signal=signal, order=box.orders)
         box.size += self._state.put(_mail_key(box, signal.name, end), mail)
         box.names[signal.name], box.orders = (first, end + 1), box.orders + 1
-        self._save(box)
-        return True
 
     def has_ready(self, run: Run) -> bool:
         box = self._box_of(run.id)
@@ -87,7 +117,7 @@ class Mailboxes:
 
     def on_due(self, key: str) -> None:
         signals = self._take(self._state.read(key, MailboxRow), ())
-        self._early.dead_letter(signals, "ended before it had room for it")
+        self._early.dead_letter(signals, "ended before it had room for it, or never began")
 
     def _take(self, box: MailboxRow, but_for: Collection[str]) -> list[Signal]:
         queues = (self._queue(box, name) for name in [*box.names] if name not in but_for)

@@ -168,10 +168,10 @@ class Runs:
         if run is None:
             raise BadValue(f"run {signal.call_id} ended before signal {signal.name} reached it")
         if run.begun:
-            self.mailboxes.check_room(run, signal.name)
+            self.mailboxes.check_room(run.id, signal.name)
             self._stepper.signal(run, signal)
         else:
-            self._requests.early.keep(signal)
+            self.mailboxes.keep_early(signal, None, is_accepted=True)
 
     def query(self, query: QueryRun) -> None:
         """For a run that has a row here."""

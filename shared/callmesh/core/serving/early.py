@@ -101,6 +101,14 @@ class Early:
             signal.copied = None  # this is the copy that counts, so its asker hears of a refusal
         return row.signals
 
+    def signals_for(self, work: Addressed) -> list[Signal]:
+        row = self._kept_for(work)
+        return row.signals if row else []
+
+    def forget_signals(self, work: Addressed) -> None:
+        if (row := self._kept_for(work)) and row.signals:
+            self._put(_key(work), replace(row, signals=[]))
+
     def _kept_for(self, work: Addressed) -> EarlyRow | None:
         is_any_kept = "early" in self._state.table.state.tallies
         return self._state.get(_key(work), EarlyRow) if is_any_kept else None
