@@ -20,16 +20,20 @@ def code_in(*pages):
     return "\n".join(block for page in pages for block in blocks(page, "python"))
 
 
-async def test_the_manuals_own_tests_pass():
+@pytest.mark.parametrize(
+    ("pages", "count"),
+    [(("services.md", "testing.md"), 2), (("schedules.md",), 1), (("long-runs.md",), 1)],
+)
+async def test_the_manuals_own_tests_pass(pages, count):
     manual = {}
-    exec(code_in("services.md", "testing.md"), manual)
+    exec(code_in(*pages), manual)
     tests = [test for name, test in manual.items() if name.startswith("test_")]
-    assert len(tests) == 2
+    assert len(tests) == count
     for test in tests:
         await test()
 
 
-@pytest.mark.parametrize("page", ["adapters.md", "models.md", "own-agents.md", "patterns.md"])
+@pytest.mark.parametrize("page", ["adapters.md", "fairness.md", "models.md", "own-agents.md", "patterns.md"])
 def test_the_code_of_a_page_declares_its_service(page, monkeypatch):
     monkeypatch.setenv("CALLMESH_MODEL", "test")
     monkeypatch.setenv("OPENAI_API_KEY", "none")
