@@ -33,7 +33,9 @@ async def test_the_manuals_own_tests_pass(pages, count):
         await test()
 
 
-@pytest.mark.parametrize("page", ["adapters.md", "fairness.md", "models.md", "own-agents.md", "patterns.md"])
+@pytest.mark.parametrize(
+    "page", ["adapters.md", "fairness.md", "models.md", "own-agents.md", "patterns.md"]
+)
 def test_the_code_of_a_page_declares_its_service(page, monkeypatch):
     monkeypatch.setenv("CALLMESH_MODEL", "test")
     monkeypatch.setenv("OPENAI_API_KEY", "none")

@@ -128,7 +128,7 @@ def _name(
     try:
         name = function(value)
         if not isinstance(name, str | int | UUID):
-            raise TypeError(f"it must return text, not {type(name).__name__}")
+            raise TypeError(f"it must return text, an int or a UUID, not {type(name).__name__}")
         text = str(name).encode().decode()  # refuses lone surrogates
     except Exception as error:
         whose = whose or f"the workflow's {what}"

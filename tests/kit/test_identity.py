@@ -92,7 +92,10 @@ async def test_parsed_ids_are_the_first_releases_for_plain_records_and_for_event
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda _: None, "id function failed: TypeError: it must return text, not NoneType"),
+        (
+            lambda _: None,
+            "id function failed: TypeError: it must return text, an int or a UUID, not NoneType",
+        ),
         (lambda _: "", "id function returned empty text"),
         (lambda _: "x" * 257, "the id has 257 characters; the limit is 256"),
         (lambda payment: payment.number, "id function failed: AttributeError"),
