@@ -40,7 +40,8 @@ def main(launcher: int, lifeline: int, report: int, scratch: str, command: list[
             break
     _signal_group(pid, signal.SIGKILL)  # whatever the program left behind
     _tell(report, code)
-    if scratch and os.getppid() != launcher:
+    # A dying launcher's pipes close a moment before it stops being our parent.
+    if scratch and (select.select([lifeline], [], [], 0)[0] or os.getppid() != launcher):
         import shutil
 
         shutil.rmtree(scratch, ignore_errors=True)
