@@ -180,5 +180,6 @@ def test_a_flask_app_under_gunicorn_with_preload_calls_a_workflow(shared, called
 
 
 def test_under_gevent_it_says_what_to_do(shared):
+    pytest.importorskip("gevent")
     with gunicorn(shared, "--worker-class=gevent") as get:
         assert "run gunicorn with --threads" in get("a")["error"]
