@@ -1,11 +1,14 @@
 """Cases of a resize that the simulator's runs do not meet."""
 
 import itertools
+import json
 
 import pytest
 
 from callmesh.errors import SetupError
 from callmesh.protocol.names import partition_of
+from callmesh.protocol.records import Record
+from callmesh.protocol.rows import SourceRow
 from kit.desk import Desk
 from kit.parts import flow
 from simulation.resize import Resize
@@ -37,6 +40,15 @@ def test_a_run_with_the_empty_key_keeps_its_journal():
     resize(desk, 4)
     desk.signal(run_id, "second")
     assert desk.replies() == [[run_id, "first", "second"]]
+
+
+def test_a_topics_first_record_is_not_marked_as_taken_when_only_later_ones_were():
+    desk, key = Desk(two_signals), "source/flow/in/0"
+    desk.stop()
+    desk.log.append([Record("test.desk.state", 0, key.encode(), SourceRow(offset=-1).encode())])
+    Resize(desk.log, desk.service, 1, 2).run(None)
+    marks = [r for r in desk.log.read("test.desk.state") if r.key == key.encode()]
+    assert [json.loads(mark.value)["offset"] for mark in marks] == [-1] * 3
 
 
 def test_an_early_signal_that_a_resize_copies_reaches_its_run_and_leaves_no_dead_letter():

@@ -87,7 +87,7 @@ def source_marks(homes: Homes) -> Iterator[list[Change]]:
     highest: dict[str, int] = {}
     for row in _rows(homes, ("state",), "source/"):
         offset = decode_as(row.key, row.value or b"", SourceRow).offset
-        highest[row.key] = max(highest.get(row.key, 0), offset)
+        highest[row.key] = max(highest.get(row.key, offset), offset)
     for key, offset in highest.items():
         value = SourceRow(offset=offset).encode()
         yield [Change("state", number, key, value) for number in range(homes.after)]
