@@ -95,3 +95,22 @@ def test_calls_past_the_agents_queue_go_through_kafka(read_only):
     fleet.ask("run", flow)
     fleet.run(0.05)
     assert len(fleet.log.stayed) == 256 + 64
+
+
+@pytest.mark.parametrize(("rounds", "stays"), [(1, False), (3, True)])
+def test_a_call_passes_those_on_disk_only_while_its_agents_queue_is_short(rounds, stays):
+    async def call_once(ctx, text):
+        await ctx.call(work, text)
+
+    fleet, host = desk(call_once)
+    for number in range(500):
+        fleet.ask(str(number))
+    host.poll_all()
+    host.node.take_turn(host.now, 1000)
+    for _ in range(rounds):  # each takes 64 from the queue of 256, and leaves no step to refill it
+        for begin in host.take_effects().begin:
+            host.node.on_finished(begin.execution, [Outcome(output="done")])
+        host.node.take_turn(host.now, 64)
+    fleet.ask("run", flow)
+    fleet.run(0.05)
+    assert len(fleet.log.stayed) == stays

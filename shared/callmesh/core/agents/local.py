@@ -78,7 +78,7 @@ class LocalJobs:
         is_own = server.service == self._world.service.name and server.kind == "agent"
         if steps_are or not is_own or not self._has_share(agent, request):
             return None
-        if self._lines.must_wait(name, "job", share_of(request)):
+        if self._must_wait_on_disk(request):
             return None
         is_home = server.partition_for(request.call_id) in table.partitions
         return agent if is_home or self._scheduler.has_free_slot(name) else None
@@ -192,6 +192,17 @@ class LocalJobs:
     def _agent_of(self, request: Request) -> AgentDefinition | None:
         agent = self._world.service._agents.get(request.capability)
         return agent if agent and agent.approval is None else None
+
+    def _must_wait_on_disk(self, request: Request) -> bool:
+        """A call may pass the line while the agent has room to spare.
+
+        That line waits only for the CPU. If every call travelled to join it, at twice the cost of
+        staying, it might not empty for as long as new runs keep coming.
+        """
+        name, share = request.capability, share_of(request)
+        if self._scheduler.has_room_to_spare(name):
+            return self._scheduler.has_enough_of(name, share)
+        return self._lines.must_wait(name, "job", share)
 
     def _has_share(self, agent: AgentDefinition, request: Request) -> bool:
         """If not, the request travels, to have its big input loaded or to be refused."""
