@@ -127,6 +127,17 @@ def test_a_late_outcome_of_one_attempt_does_not_end_the_lease_on_the_next():
     assert fleet.run(2 * LEASE_SECONDS, until=lambda: third.running)
 
 
+@pytest.mark.parametrize("stop", ["recover", "let_go"])
+def test_a_poll_that_returns_after_serving_has_stopped_is_read_again(stop):
+    fleet, first = with_a_call_running()
+    fleet.ask("late")
+    getattr(first, stop)()
+    assert first.host.poll_all()
+    first.take_over()
+    fleet.run(2 * LEASE_SECONDS)
+    assert fleet.starts == {"long": 1, "late": 1}
+
+
 @pytest.mark.parametrize("successor", ["itself", "another"])
 @pytest.mark.parametrize("lands", [True, False])
 def test_a_retry_is_made_once_when_the_commit_of_its_failure_is_in_doubt(successor, lands):

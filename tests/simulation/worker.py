@@ -145,6 +145,7 @@ class Worker:
         self._recoveries += 1
         self.state, self.is_committing, self.is_unaware = "recovering", False, False
         self.node.recover(why, self.host.now)
+        self.host.poll_all()  # a poll can be under way when a commit fails
         self._carry_out(self.host.take_effects())
         self._in_this_life(self._latency(), self._fence)
         self.wake()

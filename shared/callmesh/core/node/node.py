@@ -105,6 +105,8 @@ class Node:
     # Inputs.
 
     def on_record(self, record: Record) -> None:
+        if not self.serving:  # its poll was under way when a commit failed, and will be made again
+            return
         self._fetched[record.place] = record.offset + 1
         if self.core.is_new_work(record.topic):
             self._new_work.put(record, self.positions[record.place])
