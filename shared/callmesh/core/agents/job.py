@@ -108,8 +108,12 @@ class AgentQueue:
     next_start: float | None = None
     adopted_from: Registration | None = None
 
+    @property
+    def length(self) -> int:
+        return len(self.waiting) + len(self.unclaimed)
+
     def has_long_queue(self, least: int, *, and_more: int = 0) -> bool:
-        if (length := len(self.waiting) + len(self.unclaimed) - and_more) < least:
+        if (length := self.length - and_more) < least:
             return False
         at_once = self.definition.concurrency * (self.definition.batch_size or 1)
         return length >= max(at_once, least) + at_once * (not self.slots_used)

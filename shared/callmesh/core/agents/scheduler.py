@@ -64,7 +64,7 @@ class Scheduler:
     def has_room_to_spare(self, capability: str) -> bool:
         """Whether its queue is under half full."""
         agent, half = self._agents[capability], self._world.layout.agent_queue // 2
-        return not agent.is_at_bound and len(agent.waiting) + len(agent.unclaimed) < half
+        return not agent.is_at_bound and agent.length < half
 
     def has_enough_of(self, capability: str, share: Share) -> bool:
         """Whether that share's further jobs must wait elsewhere, until one of these has left."""
