@@ -37,6 +37,7 @@ def test_a_schedule_is_added_and_outlasts_a_kill_and_its_runs_link_back(mesh, vi
     row.locator("[data-title='Last call'] a").click()
     expect(status_badge(page)).to_have_text("completed")
     page.get_by_role("link", name=name, exact=True).click()
+    expect(page.locator("h1")).to_have_text(name)  # the run's page shows the input too
     expect(page.locator("pre")).to_have_text(MARKUP)
     go(page, "activity")
     expect(page.locator("tbody tr").first).to_contain_text(f"pause schedule {name}")
