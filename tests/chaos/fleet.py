@@ -25,6 +25,11 @@ def clean_environment() -> dict[str, str]:
     return kept | {"PYTHONHASHSEED": "0"}
 
 
+def unexpected_errors(logs: str) -> list[str]:
+    """What made workers give up with a traceback, which they leave out for a fault they expect."""
+    return re.findall(r"(?:starting afresh|stopping): (.*)\n(?:    .*\n)*?    Traceback", logs)
+
+
 class Fleet:
     def __init__(
         self,
@@ -114,10 +119,12 @@ class Fleet:
     def recoveries(self) -> Counter[str]:
         return self._causes_of("recovering")
 
-    def _causes_of(self, what: str) -> Counter[str]:
+    def logs(self) -> str:
         logs = (log for service in SERVICES for log in self._folder.glob(f"{service}-*.log"))
-        text = "".join(log.read_text() for log in logs)
-        causes = re.findall(f"{what}: (.*)", text)
+        return "".join(log.read_text() for log in logs)
+
+    def _causes_of(self, what: str) -> Counter[str]:
+        causes = re.findall(f"{what}: (.*)", self.logs())
         return Counter(re.sub(r"\d+", "N", cause)[:100] for cause in causes)
 
     def _serving(self, name: str) -> set[int]:

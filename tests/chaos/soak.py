@@ -10,7 +10,7 @@ import click
 from callmesh.local.cluster import LocalCluster
 from chaos import compaction
 from chaos.faults import USUAL_WORKERS, Faults
-from chaos.fleet import SERVICES
+from chaos.fleet import SERVICES, unexpected_errors
 from chaos.rig import Rig, require, say, scratch
 
 # Tickets keep flowing until the last fault is over, up to this many times the plan's.
@@ -75,6 +75,9 @@ def soak(plan: Plan, seed: int) -> list[float]:
     ):
         chance = random.Random(seed)
         go_through(plan, seed, chance, rig, faults := Faults(rig, cluster, chance))
+        # A fresh start loses nothing, so the checker would not see such a bug.
+        errors = unexpected_errors(rig.fleet.logs())
+        require(not errors, f"workers met errors that they do not expect: {errors}")
     return [seconds for each in faults.recoveries.values() for seconds in each]
 
 
