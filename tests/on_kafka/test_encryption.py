@@ -9,6 +9,7 @@ from callmesh.errors import SetupError
 from callmesh.local.processes import stop_all
 from callmesh.protocol.records import SEALED
 from callmesh.storage.cipher import sealing_data_key
+from callmesh.storage.storage import Storage
 from on_kafka.private_rig import OPEN_SCENES, Private
 from on_kafka.rig import until
 
@@ -96,7 +97,7 @@ async def test_after_an_erasure_the_ring_the_store_and_the_topics_give_nothing_b
     assert "front.state" in private.places_decrypting_to(OTHERS, private.records())
     (audit,) = (record["value"] for record in rig.json("topics", "tail", "audit"))
     assert (audit["action"], audit["by"], audit["detail"]) == ("erase", "officer", "asked")
-    assert "ada" not in audit["subject"]
+    assert audit["subject"] == Storage(private.settings).ring.digest("subject", "ada")
     assert not [p for p in private.blobs.rglob("subjects/*/*") if p.name in audit["data_keys"]]
 
 

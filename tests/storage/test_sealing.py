@@ -138,7 +138,7 @@ def test_any_change_to_a_blob_is_noticed(settings, tmp_path, encrypted):
     ref = blobs.write(Big.of({"a": "text " * 300_000, "b": "other " * 300_000}), None, {})
     file = tmp_path / "my blobs" / "callmesh" / "blobs" / ref.name
     whole = file.read_bytes()
-    assert (b"text" in whole) != encrypted
+    assert (b"text text text" in whole) != encrypted
     first_frame = 4 + int.from_bytes(whole[:4])
     changes = [b"", whole[:-1], whole + b"1", whole * 9, whole[:first_frame]]
     changes += [whole[:at] + b"?" + whole[at + 1 :] for at in (0, 2, 9, 10**6, len(whole) - 1)]
