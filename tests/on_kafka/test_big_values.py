@@ -23,10 +23,11 @@ def blobs_in(private):
     return sorted(found.path for found in Storage(private.settings).bucket.list("blobs"))
 
 
-def shows_the_body(stored):
+def blobs_showing_the_body(private):
     """In either case or direction. A short word would turn up in ciphertext by chance."""
-    piece = BODY[:32].encode()
-    return piece in stored.lower() or piece[::-1] in stored.lower()
+    bucket, piece = Storage(private.settings).bucket, BODY[:32].encode()
+    contents = (bucket.get(blob).lower() for blob in blobs_in(private))
+    return sum(piece in each or piece[::-1] in each for each in contents)
 
 
 @pytest.fixture(scope="module")
@@ -180,17 +181,15 @@ async def test_a_big_value_goes_through_a_kill_and_waits_for_a_folder_that_is_aw
     await through_a_kill_and_an_outage(
         private, take_down, lambda: private.blobs.unlink() or away.rename(private.blobs)
     )
-    bucket = Storage(private.settings).bucket
-    assert sum(shows_the_body(bucket.get(blob)) for blob in blobs_in(private)) >= 3
+    assert blobs_showing_the_body(private) >= 3
 
 
 @pytest.mark.full
 async def test_the_same_encrypted_on_s3_and_then_erased(rig, s3):
     private = Private(rig, blobs=False)
     await through_a_kill_and_an_outage(private, lambda: s3.server.stop(), s3.start)
-    bucket = Storage(private.settings).bucket
-    assert len(blobs := blobs_in(private)) >= 3
-    assert not any(shows_the_body(bucket.get(blob)) for blob in blobs)
+    assert len(blobs_in(private)) >= 3
+    assert blobs_showing_the_body(private) == 0
     assert rig.json("blobs", "sweep", "--older-than=0")["blobs_kept"] >= 1
     assert rig.json("erase", "gated")["blobs"] >= 1
     assert blobs_in(private) == []
